@@ -7,12 +7,13 @@ __all__ = ['MAX_ROUNDS', 'MAX_OPTIONS', 'Index', 'ImageId', 'Dialogs', 'read_dia
 
 # %% ../../nbs/data/02_dialogs.ipynb #660e2262
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Annotated, Any
 
 import msgspec
 import numpy as np
+
 from ..base.cache import cached, digest, file_fingerprint
 from ..base.errors import InputError
 from ..base.files import read_json
@@ -145,6 +146,11 @@ def _parse(path: Path) -> dict[str, Any]:
     return {**values, **columns, **texts, "options": table[:, 4:], "fingerprint": fingerprint}
 
 
+@lru_cache(maxsize=8)  # many jobs share one copy of a split's texts
+def _load(path: Path, fingerprint: str) -> Dialogs:
+    return Dialogs(**cached(f"dialogs-1-{fingerprint}", lambda: _parse(path)))
+
+
 def read_dialogs(path: Path) -> Dialogs:
     """Read a VisDial v0.9 or v1.0 dialog file: JSON, or the zip as downloaded."""
-    return Dialogs(**cached(f"dialogs-1-{file_fingerprint(path)}", lambda: _parse(path)))
+    return _load(path, file_fingerprint(path))

@@ -14,37 +14,25 @@ from .toy_scenes import ATTRIBUTES, BACKGROUNDS, SHAPES, Scene
 # %% ../../nbs/data/07_toy_dialogs.ipynb #9b0810d1
 _PHRASING_ODDS, _PHRASING_RELEVANCE = (0.75, 0.15, 0.1), (1.0, 1.0, 0.5)
 _TOPICS = {**ATTRIBUTES, "background": tuple(BACKGROUNDS), "exists": ("yes", "no")}
+_SENTENCES = {"place": "at the", "number": "it says"}
 
 
-def phrasings(topic: str, value: str, *, plural: bool) -> tuple[str, str, str]:
+def phrasings(topic: str, value: str) -> tuple[str, str, str]:
     """The terse, full and hedged ways to state a fact."""
     if topic == "exists":
         return (
             ("yes", "yes there is", "i think so")
             if value == "yes"
-            else ("no", "no there is not", "not that i can see")
+            else ("no", "no there is not", "i doubt it")
         )
-    if topic == "count":
-        return value, f"i can see {value}", f"maybe {value}"
-    subject = "the background is" if topic == "background" else "they are" if plural else "it is"
-    return value, f"{subject} {'at the ' if topic == 'place' else ''}{value}", f"maybe {value}"
+    return value, f"{_SENTENCES.get(topic, 'it is')} {value}", f"maybe {value}"
 
 
 _PLAUSIBLE = {
-    topic: sorted(
-        {
-            text
-            for value in values
-            for plural in (False, True)
-            for text in phrasings(topic, value, plural=plural)
-        }
-    )
-    for topic, values in _TOPICS.items()
+    topic: [text for value in values for text in phrasings(topic, value)] for topic, values in _TOPICS.items()
 }
 _EVASIONS = ["i can't tell", "not sure", "i don't know", "hard to say", "it is too blurry", "no idea"]
-_UNASKED = [
-    f"{start} {shape}{end}" for shape in SHAPES for start, end in (("a", ""), ("just a", ""), ("some", "s"))
-]
+_UNASKED = [f"{start} {shape}" for shape in SHAPES for start in ("a", "just a", "another", "next to the")]
 ANSWERS = sorted({*_EVASIONS, *_UNASKED, *(text for texts in _PLAUSIBLE.values() for text in texts)})
 
 # %% ../../nbs/data/07_toy_dialogs.ipynb #43a94ad9
@@ -58,8 +46,8 @@ class ToyRound:
     relevance: list[float]
 
 
-def _round(question: str, topic: str, value: str, rng: Random, *, plural: bool = False) -> ToyRound:
-    right = phrasings(topic, value, plural=plural)
+def _round(question: str, topic: str, value: str, rng: Random) -> ToyRound:
+    right = phrasings(topic, value)
     options = list(dict.fromkeys(_PLAUSIBLE[topic] + rng.sample(ANSWERS, len(ANSWERS))))[:100]
     rng.shuffle(options)
     relevance = dict(zip(right, _PHRASING_RELEVANCE, strict=True))
@@ -68,38 +56,37 @@ def _round(question: str, topic: str, value: str, rng: Random, *, plural: bool =
 
 # %% ../../nbs/data/07_toy_dialogs.ipynb #b000451f
 _QUESTIONS = {
-    "color": "what color {be} {subject}",
-    "size": "how big {be} {subject}",
-    "fill": "{be} {subject} solid or hollow",
-    "place": "where {be} {subject}",
-    "count": "how many of {object} are there",
+    "color": "what color is",
+    "size": "how big is",
+    "place": "where is",
+    "number": "what number is on",
 }
 
 
 def _about(thing: dict[str, str], rng: Random, *, introduced: bool) -> list[ToyRound]:
-    """A few rounds about one thing. The first names it, unless the caption has just done so."""
-    plural = thing["count"] != "1"
-    name = f"the {thing['shape']}{'s' * plural}"
-    rounds = []
-    for topic in rng.sample([topic for topic in _QUESTIONS if plural or topic != "count"], rng.randint(3, 4)):
-        subject, object_ = (("they", "them") if plural else ("it", "it")) if introduced else (name, name)
-        question = _QUESTIONS[topic].format(be="are" if plural else "is", subject=subject, object=object_)
-        rounds.append(_round(question, topic, thing[topic], rng, plural=plural))
-        introduced = True
-    return rounds
+    """Three or four rounds about one thing. The first names it, unless the caption has just done so."""
+    subjects = [
+        "it" if (turn or introduced) and rng.random() < 0.7 else f"the {thing['shape']}" for turn in range(4)
+    ]
+    topics = rng.sample(list(_QUESTIONS), rng.randint(3, 4))
+    return [
+        _round(f"{_QUESTIONS[topic]} {subject}", topic, thing[topic], rng)
+        for topic, subject in zip(topics, subjects, strict=False)
+    ]
 
 # %% ../../nbs/data/07_toy_dialogs.ipynb #762365f8
 def toy_dialog(scene: Scene, rng: Random) -> tuple[str, list[ToyRound]]:
     """Make a caption and ten rounds about a scene."""
     first, *others = scene.things
-    subject = f"a {first['shape']}" if first["count"] == "1" else f"some {first['shape']}s"
-    caption = rng.choice(["a picture of {}", "a drawing with {}", "{} in a corner"]).format(subject)
+    caption = rng.choice(["a picture of a {}", "a drawing with a {}", "a {} and other shapes"]).format(
+        first["shape"]
+    )
 
     shape = rng.choice([shape for shape in SHAPES if shape != first["shape"]])
     exists = "yes" if any(thing["shape"] == shape for thing in others) else "no"
     asides = [
         _round("what color is the background", "background", scene.background, rng),
-        _round(f"is there any {shape}", "exists", exists, rng),
+        _round(f"is there a {shape}", "exists", exists, rng),
     ]
     rng.shuffle(asides)
     rounds = _about(first, rng, introduced=True)

@@ -11,18 +11,18 @@ from dataclasses import dataclass
 from random import Random
 
 import numpy as np
-from PIL import Image, ImageDraw
+from PIL import Image, ImageDraw, ImageFont
+
 from .features import Regions
 from .ragged import Floats
 
 # %% ../../nbs/data/06_toy_scenes.ipynb #2710dab1
-SHAPES = ("circle", "square", "triangle", "diamond", "star", "hexagon")
+SHAPES = ("circle", "square", "triangle", "diamond", "star")
 ATTRIBUTES = {
-    "color": ("red", "green", "blue", "orange", "purple", "brown", "black", "magenta"),
-    "size": ("small", "large"),
-    "fill": ("solid", "hollow"),
-    "place": ("top left", "top right", "bottom left", "bottom right"),
-    "count": ("1", "2", "3", "4"),
+    "color": ("red", "green", "blue", "orange", "purple", "brown", "black", "magenta", "teal", "gold"),
+    "size": ("tiny", "small", "large", "huge"),
+    "place": ("top", "bottom", "left", "right", "center"),
+    "number": tuple("0123456789"),  # written on the shape
 }
 BACKGROUNDS = {"white": "#fdfdfd", "gray": "#d0d0d0", "yellow": "#fff3b0", "pink": "#ffd9e3"}
 
@@ -35,34 +35,44 @@ class Scene:
     things: tuple[dict[str, str], ...]
 
 
+def _usual(shape: str, attribute: str) -> tuple[str, ...]:
+    """The values that a shape can have: three neighbours in the attribute's list."""
+    values = ATTRIBUTES[attribute]
+    start = SHAPES.index(shape) * len(values) // len(SHAPES)
+    return (values * 2)[start : start + 3]
+
+
 def random_scene(rng: Random) -> Scene:
-    """Draw a scene. About half of its things are single shapes."""
-    count = rng.randint(3, 4)
-    things = []
-    for shape, place in zip(rng.sample(SHAPES, count), rng.sample(ATTRIBUTES["place"], count), strict=True):
-        thing = {name: rng.choice(ATTRIBUTES[name]) for name in ("color", "size", "fill")}
-        number = rng.choices(ATTRIBUTES["count"], weights=(3, 1, 1, 1))[0]
-        things.append(thing | {"shape": shape, "place": place, "count": number})
-    return Scene(rng.choice(list(BACKGROUNDS)), tuple(things))
+    """Draw a scene."""
+    things = tuple(
+        {"shape": shape, "place": place}
+        | {name: rng.choice(_usual(shape, name)) for name in ("color", "size", "number")}
+        for shape, place in zip(rng.sample(SHAPES, 4), rng.sample(ATTRIBUTES["place"], 4), strict=True)
+    )
+    return Scene(rng.choice(list(BACKGROUNDS)), things)
 
 # %% ../../nbs/data/06_toy_scenes.ipynb #f24e2f4f
-WIDTH, HEIGHT = 256, 192
-_CORNERS = {"circle": 24, "square": 4, "triangle": 3, "diamond": 4, "star": 10, "hexagon": 6}
+WIDTH, HEIGHT = 256, 224
+_CORNERS = {"circle": 24, "square": 4, "triangle": 3, "diamond": 4, "star": 10}
+_CENTRES = {
+    "top": (128, 40),
+    "bottom": (128, 184),
+    "left": (46, 112),
+    "right": (210, 112),
+    "center": (128, 112),
+}
+_RADII = {"tiny": 15, "small": 21, "large": 28, "huge": 35}
+_FONT = ImageFont.load_default(11)
 
 
-def _polygons(thing: dict[str, str]) -> Floats:
-    """The corners of a thing's shapes: (shapes, corners, 2)."""
-    shape, place, count = thing["shape"], thing["place"], int(thing["count"])
-    radius, corners = 11 if thing["size"] == "small" else 19, _CORNERS[shape]
+def _outline(thing: dict[str, str]) -> Floats:
+    """A thing's corners: (corners, 2)."""
+    shape, corners = thing["shape"], _CORNERS[thing["shape"]]
     angles = 2 * np.pi * (np.arange(corners) + 0.5 * (shape == "square")) / corners
-    outline = radius * np.stack([np.sin(angles), -np.cos(angles)], axis=1)
+    spokes = _RADII[thing["size"]] * np.stack([np.sin(angles), -np.cos(angles)], axis=1)
     if shape == "star":
-        outline[1::2] *= 0.5
-    offsets = (2 * radius + 3) * np.array([[0, 0], [1, 0], [0, 1], [1, 1]][:count])
-    centre = np.array(
-        [WIDTH * (0.25 if "left" in place else 0.75), HEIGHT * (0.25 if "top" in place else 0.75)]
-    )
-    return (centre + offsets - offsets.max(axis=0) / 2)[:, None] + outline
+        spokes[1::2] *= 0.5
+    return spokes + _CENTRES[thing["place"]]
 
 
 def render(scene: Scene) -> Image.Image:
@@ -70,31 +80,29 @@ def render(scene: Scene) -> Image.Image:
     picture = Image.new("RGB", (WIDTH, HEIGHT), BACKGROUNDS[scene.background])
     pen = ImageDraw.Draw(picture)
     for thing in scene.things:
-        for polygon in _polygons(thing).tolist():
-            if thing["fill"] == "solid":
-                pen.polygon(polygon, fill=thing["color"])
-            pen.line(polygon + polygon[:2], fill=thing["color"], width=2)
+        pen.polygon(_outline(thing).ravel().tolist(), fill=thing["color"])
+        pen.text(_CENTRES[thing["place"]], thing["number"], fill="white", font=_FONT, anchor="mm")
     return picture
 
 # %% ../../nbs/data/06_toy_scenes.ipynb #84285467
-REGIONS, CHANNELS = 5, 64
+REGIONS, CHANNELS = 5, 114
 _VALUES = [*SHAPES, *BACKGROUNDS, *(value for values in ATTRIBUTES.values() for value in values)]
-_CODES = dict(zip(_VALUES, np.random.default_rng(0).permutation(CHANNELS).reshape(-1, 2), strict=False))
+_CODES = dict(zip(_VALUES, np.random.default_rng(0).permutation(CHANNELS).reshape(-1, 3), strict=True))
 
 
 def detect(scene: Scene, rng: np.random.Generator) -> Regions:
     """Make a scene's noisy region features, boxes and class probabilities."""
-    features = rng.normal(-0.15, 0.15, (REGIONS, CHANNELS))
+    features = rng.normal(-0.5, 0.2, (REGIONS, CHANNELS))
     logits = rng.normal(0, 1, (REGIONS, 1 + len(SHAPES)))
     boxes = np.hstack([rng.uniform(0, 0.2, (REGIONS, 2)), rng.uniform(0.8, 1, (REGIONS, 2))]) * (
         [WIDTH, HEIGHT] * 2
     )
-    for row, thing in zip(rng.permutation(REGIONS), [*scene.things, *[None] * REGIONS], strict=False):
+    for row, thing in zip(rng.permutation(REGIONS), [*scene.things, None], strict=True):
         for value in thing.values() if thing else [scene.background]:
-            features[row, _CODES[value]] += 1
+            features[row, _CODES[value]] += 1.5
         logits[row, 1 + SHAPES.index(thing["shape"]) if thing else 0] += 5
         if thing:
-            corners = _polygons(thing).reshape(-1, 2)
+            corners = _outline(thing)
             boxes[row] = [*(corners.min(axis=0) - 4), *(corners.max(axis=0) + 4)]
     classes = np.exp(logits) / np.exp(logits).sum(axis=1, keepdims=True)
     return Regions(features.clip(0), boxes, (WIDTH, HEIGHT), classes)

@@ -14,6 +14,7 @@ from typing import Any
 import h5py
 import numpy as np
 from filelock import FileLock
+
 from ..base.cache import digest
 from ..base.errors import InputError
 from ..base.files import atomic, write_bytes, write_json
@@ -28,7 +29,7 @@ from .toy_scenes import HEIGHT, WIDTH, Scene, detect, random_scene, render
 class World:
     """The number of dialogs in each split, and the seed."""
 
-    train: int = 3000
+    train: int = 2400
     val: int = 300
     test: int = 300
     seed: int = 0

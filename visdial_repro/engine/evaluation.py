@@ -14,21 +14,21 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from ..contract.model import DialogModel
-from .hardware import accelerator, autocast, choose_precision
-from .jobs import check_channels
-from .model_folder import dialog_hashes, load_model, read_card, read_trained_on
-from ..metrics.bootstrap import intervals
-from ..metrics.ranks import rank_options
-from ..metrics.retrieval import RoundMetrics, round_metrics
-from ..metrics.submissions import write_submission
 
 from ..base.cache import file_fingerprint, save_array
 from ..base.errors import InputError
 from ..base.files import write_json
 from ..base.progress import progress
+from ..contract.model import DialogModel
 from ..data.folder import DataFolder, Split
 from ..data.ragged import Floats, Ints
+from .hardware import accelerator, autocast, choose_precision
+from .jobs import check_split
+from .model_folder import dialog_hashes, load_model, read_card, read_trained_on
+from ..metrics.bootstrap import intervals
+from ..metrics.ranks import rank_options
+from ..metrics.retrieval import RoundMetrics, round_metrics
+from ..metrics.submissions import write_submission
 
 # %% ../../nbs/engine/06_evaluation.ipynb #88a6dff6
 @torch.no_grad()
@@ -57,11 +57,7 @@ def score_split(
 def _check_model(model: DialogModel[Any], split: Split, head: str) -> None:
     if head not in model.heads:
         raise InputError(f"This model has no {head!r} head. It has: {', '.join(model.heads)}.")
-    check_channels(model.channels, split)
-    if not len(split.dialogs.ranked):
-        raise InputError(
-            f"No round of the {split.name} split has answer_options, so there is nothing to rank."
-        )
+    check_split(model.channels, split)
 
 # %% ../../nbs/engine/06_evaluation.ipynb #0e1763a6
 @dataclass(frozen=True, eq=False)

@@ -13,10 +13,9 @@ from typing import Any
 import numpy as np
 import torch
 from accelerate.utils import send_to_device
+
 from ..contract.model import DialogModel
 from ..contract.recipe import Recipe
-
-from ..base.errors import InputError
 from ..data.folder import Split
 from ..data.ragged import Ints
 
@@ -39,8 +38,6 @@ class Steps:
     def __init__(self, recipe: Recipe, model: DialogModel[Any], split: Split) -> None:
         self.seed, self.model, self.split, self.batcher = recipe.seed, model, split, model.batcher(split)
         self._shuffle(0)
-        if not len(self.examples):
-            raise InputError(f"The {split.name} split has nothing to train on.")
         self.batch_size = min(recipe.batch_size, len(self.examples))
         self.per_epoch = len(self.examples) // self.batch_size
         self.total = recipe.max_steps or recipe.epochs * self.per_epoch

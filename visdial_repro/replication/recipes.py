@@ -38,8 +38,8 @@ class Profile:
         return DataFolder(path or load_settings().data)
 
 
-def _mvan(width: int, **schedule: Any) -> Recipe:
-    return Recipe(Mvan, MvanConfig(embedding=width, hidden=width), **schedule)
+def _mvan(width: int, **settings: Any) -> Recipe:
+    return Recipe(Mvan, MvanConfig(embedding=width, hidden=width)).set(**settings)
 
 
 _PUBLISHED = Recipe(
@@ -47,7 +47,11 @@ _PUBLISHED = Recipe(
 )
 PROFILES = {
     "smoke": Profile("smoke", _mvan(8, max_steps=4, batch_size=4), world=SAMPLE_WORLD),
-    "toy": Profile("toy", _mvan(32, epochs=1, batch_size=8, learning_rate=1e-2), world=World()),
+    "toy": Profile(
+        "toy",
+        _mvan(32, hidden=64, layers=1, epochs=2, batch_size=8, learning_rate=3e-3, schedule="stepped"),
+        world=World(),
+    ),
     "small": Profile("small", _mvan(64, epochs=3, batch_size=32, learning_rate=3e-3)),
     "paper": Profile("paper", _PUBLISHED, ensemble=10),
 }
