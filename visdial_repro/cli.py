@@ -29,15 +29,11 @@ app = typer.Typer(
     no_args_is_help=True,
 )
 
-_Profile = Annotated[
-    str | None, Option(help="smoke, toy, small or paper. Default: from settings.ini, else toy.")
-]
+_Profile = Annotated[str | None, Option(help="smoke, toy, small or paper. Default: from settings.ini, else toy.")]
 _Data = Annotated[
     Path | None, Option(help="The data folder. Default: from settings.ini; toy and smoke make their own.")
 ]
-_Set = Annotated[
-    list[str] | None, Option("--set", metavar="KEY=VALUE", help="Change a recipe's key. May be repeated.")
-]
+_Set = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Change a recipe's key. May be repeated.")]
 _Split = Annotated[str, Option(help="train, val, test, v0.9-train or v0.9-val.")]
 _ModelOut = Annotated[Path, Option(help="The model folder to write.")]
 
@@ -92,12 +88,8 @@ def train_command(
 def import_command(
     checkpoint: Annotated[Path, Argument(help="A checkpoint saved by the authors' MVAN code.")],
     out: _ModelOut,
-    config: Annotated[
-        Path | None, Option(help="The authors' settings as JSON, if not the published ones.")
-    ] = None,
-    word_counts: Annotated[
-        Path | None, Option(help="The word counts it was trained with. Default: beside it.")
-    ] = None,
+    config: Annotated[Path | None, Option(help="The authors' settings as JSON, if not the published ones.")] = None,
+    word_counts: Annotated[Path | None, Option(help="The word counts it was trained with. Default: beside it.")] = None,
 ) -> None:
     """Turn an authors' checkpoint into a model folder."""
     from visdial_repro.replication.importing import import_checkpoint
@@ -115,13 +107,10 @@ def _print_metrics(metrics: "RoundMetrics") -> None:
         print("This split's labels are hidden: upload the rank file to EvalAI for its metrics.")
         return
     for name, label in METRICS.items():
-        interval = bounds[name]
-        value = (
-            "{:6.2f}  (95% interval {:.2f} to {:.2f})".format(means[name], *interval)
-            if interval
-            else "     -  (no labels)"
-        )
-        print(f"{label:5}{value}")
+        if interval := bounds[name]:
+            print(f"{label:5}{means[name]:6.2f}  (95% interval {interval[0]:.2f} to {interval[1]:.2f})")
+        else:
+            print(f"{label:5}     -  (no labels)")
 
 
 @app.command("score")
@@ -150,13 +139,9 @@ def evaluate_command(
     head: Annotated[str, Option(help="disc, gen or joint.")] = "disc",
     precision: Annotated[str, Option(help="auto, fp32 or bf16.")] = "auto",
     batch_size: Annotated[int, Option(help="Dialogs at a time.")] = 16,
-    features: Annotated[
-        str | None, Option(help="A pattern for the feature file's name, if several fit.")
-    ] = None,
+    features: Annotated[str | None, Option(help="A pattern for the feature file's name, if several fit.")] = None,
     history: Annotated[int | None, Option(help="Limit the history to this many entries; 0 for none.")] = None,
-    module: Annotated[
-        str | None, Option(help="Import this first: the module of your own model class.")
-    ] = None,
+    module: Annotated[str | None, Option(help="Import this first: the module of your own model class.")] = None,
 ) -> None:
     """Rank a split's options with a model or an ensemble."""
     from visdial_repro.engine.evaluation import evaluate

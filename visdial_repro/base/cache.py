@@ -16,6 +16,7 @@ from typing import Any
 import msgspec
 import numpy as np
 from numpy.typing import NDArray
+
 from .errors import InputError
 from .files import atomic, read_json, write_bytes, write_json
 from .progress import say

@@ -17,6 +17,7 @@ from pathlib import Path, PurePosixPath
 from typing import IO, Any
 
 import msgspec
+
 from .errors import InputError
 
 # %% ../../nbs/base/03_files.ipynb #3c69ee6b

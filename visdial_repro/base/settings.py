@@ -7,11 +7,13 @@ __all__ = ['Settings', 'load_settings']
 
 # %% ../../nbs/base/04_settings.ipynb #d3290ce9
 import configparser
+import os
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
 from platformdirs import user_cache_path
+
 from .errors import InputError, check_name
 
 # %% ../../nbs/base/04_settings.ipynb #f9070b9e
@@ -22,7 +24,9 @@ class Settings:
     data: Path = Path("data")
     runs: Path = Path("runs")
     reports: Path = Path("reports")
-    cache: Path = field(default_factory=lambda: user_cache_path("visdial_repro"))
+    cache: Path = field(
+        default_factory=lambda: Path(os.environ.get("VISDIAL_REPRO_CACHE") or user_cache_path("visdial_repro"))
+    )
     profile: str = "toy"
 
 # %% ../../nbs/base/04_settings.ipynb #fb911572

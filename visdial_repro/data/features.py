@@ -19,6 +19,7 @@ from typing import Any, ClassVar, NoReturn
 import h5py
 import msgspec
 import numpy as np
+
 from ..base.cache import digest, file_fingerprint
 from ..base.errors import InputError
 from .ragged import Floats
@@ -58,7 +59,7 @@ class Features(ABC):
         regions = self._read(self.rows[image_id], details=details)
         if not regions.features.size or not np.isfinite(regions.features).all():
             raise InputError(f"{self.path}: the features of image {image_id} are empty, NaN or infinite.")
-        real = regions.features.any(axis=1)  # rows of zeros are padding
+        real = np.asarray(regions.features.any(axis=1))  # rows of zeros are padding
         real[0] |= not real.any()
         boxes, classes = (None if part is None else part[real] for part in (regions.boxes, regions.classes))
         return Regions(regions.features[real].astype(np.float32, copy=False), boxes, regions.size, classes)
@@ -80,7 +81,7 @@ class _Hdf5(Features):
     @property
     def datasets(self) -> dict[str, Any]:
         if os.getpid() not in self._open:
-            self._open = {os.getpid(): dict(h5py.File(self.path, "r", locking=False))}
+            self._open = {os.getpid(): dict(h5py.File(self.path, "r"))}
         return self._open[os.getpid()]
 
     def __getstate__(self) -> dict[str, Any]:
@@ -107,11 +108,7 @@ class StarterFeatures(_Hdf5):
         names = ["features", "boxes", "cls_prob", "image_w", "image_h"] if details else ["features"]
         with _reading(self.path):
             found = {name: self.datasets[name][row] for name in names if name in self.datasets}
-        size = (
-            (float(found["image_w"]), float(found["image_h"]))
-            if {"image_w", "image_h"} <= found.keys()
-            else None
-        )
+        size = (float(found["image_w"]), float(found["image_h"])) if {"image_w", "image_h"} <= found.keys() else None
         return Regions(found["features"], found.get("boxes"), size, found.get("cls_prob"))
 
 # %% ../../nbs/data/04_features.ipynb #14067160
@@ -165,7 +162,7 @@ class AdaptiveFeatures(_Hdf5):
 def open_features(path: Path) -> Features:
     """Open a feature file in the starter or the adaptive layout."""
     with _reading(path):
-        with h5py.File(path, "r", locking=False) as file:
+        with h5py.File(path, "r") as file:
             names = set(file)
         if {"image_id", "features"} <= names:
             return StarterFeatures(path)

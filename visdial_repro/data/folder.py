@@ -13,6 +13,7 @@ from fnmatch import fnmatch
 from pathlib import Path
 
 import msgspec
+
 from ..base.cache import cached, digest, file_fingerprint
 from ..base.errors import InputError, check_name
 from ..base.files import read_json
@@ -55,19 +56,13 @@ def _split_in(path: Path) -> str | None:
         return {"name": f"visdial_{found.version}_{found.split}"}
 
     name, pattern = path.name.lower(), r"visdial_(1\.0|0\.9)_(train|val|test)"
-    if path.suffix.lower() not in (".json", ".zip") or re.search(
-        "dense|word_counts|glove|ranks|201[48]\\.zip", name
-    ):
-        return None
-    match = re.match(pattern, name) or re.match(
-        pattern, cached(f"header-1-{file_fingerprint(path)}", header)["name"]
-    )
+    match = re.fullmatch(pattern + r"[\W\d]*\.(json|zip)", name)  # a browser may have added " (1)"
+    if not match and name.endswith(".json"):
+        match = re.match(pattern, cached(f"header-1-{file_fingerprint(path)}", header)["name"])
     return match and ("v0.9-" if match[1] == "0.9" else "") + match[2]
 
 # %% ../../nbs/data/05_folder.ipynb #f4a12f4a
-def only_one(
-    paths: list[Path], what: str, fingerprint: Callable[[Path], str] = file_fingerprint
-) -> Path | None:
+def only_one(paths: list[Path], what: str, fingerprint: Callable[[Path], str] = file_fingerprint) -> Path | None:
     """The one file among `paths`, counting files with the same content once."""
     if len(paths) > 1 and len(set(map(fingerprint, paths))) > 1:
         names = " and ".join(path.name for path in paths)
@@ -111,11 +106,14 @@ class DataFolder:
         paths = sorted(path for path in self.path.iterdir() if path.is_file() and path.name[0] != ".")
         return [path for path in paths if any(fnmatch(path.name.lower(), each.lower()) for each in patterns)]
 
+    def named(self, name: str) -> list[Path]:
+        """The files that a user means by `name`: a file's name, its full path, or a pattern."""
+        path = self.path / Path(name).expanduser()
+        return [path] if path.is_file() else self.files(name)
+
     def about(self) -> str:
         return " ".join(
-            word
-            for path in self.files("about.txt")
-            for word in path.read_text("utf-8-sig", "replace").split()
+            word for path in self.files("about.txt") for word in path.read_text("utf-8-sig", "replace").split()
         )
 
     def dialogs(self, split: str) -> Dialogs:
@@ -127,20 +125,18 @@ class DataFolder:
         raise InputError(f"The data folder '{self.name}' has no {split} dialogs ({name}.json or .zip).")
 
     def labels(self, split: str, dialogs: Dialogs) -> Labels:
-        paths = self.files(
-            *(f"*{order}*.{end}" for order in (f"{split}*dense", f"dense*{split}") for end in ("json", "zip"))
-        )
-        dense = only_one(
-            paths, "dense labels", lambda path: digest(*vars(read_labels(dialogs, path)).values())
-        )
+        named = {
+            path: re.findall("train|val|test", path.name.lower()) for path in self.files("*dense*.json", "*dense*.zip")
+        }
+        paths = [path for path, splits in named.items() if split in (splits or ["val"])]
+        dense = only_one(paths, "dense labels", lambda path: digest(*vars(read_labels(dialogs, path)).values()))
         return read_labels(dialogs, dense)
 
     def split(self, name: str, *, features: str | None = None, prefer: str | None = None) -> Split:
-        """Open a split. `features` is a pattern for the feature file's name; `prefer` is a kind of features."""
+        """Open a split. `features` names the feature file; `prefer` is a kind of features."""
         dialogs = self.dialogs(name)
-        patterns = [features] if features else ["*.h5", "*.hdf5"]
-        if not (paths := self.files(*patterns)):
-            raise InputError(f"The data folder '{self.name}' has no feature file ({' or '.join(patterns)}).")
+        if not (paths := self.named(features) if features else self.files("*.h5", "*.hdf5")):
+            raise InputError(f"The data folder '{self.name}' has no feature file ({features or '*.h5 or *.hdf5'}).")
         chosen = _choose_features(paths, set(dialogs.image_ids.tolist()), name, prefer)
         return Split(name, dialogs, self.labels(name, dialogs), chosen)
 

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+
 from ..base.cache import cached, digest, file_fingerprint
 from ..base.errors import InputError
 from ..base.files import open_download
@@ -20,7 +21,7 @@ from .words import SPECIAL_WORDS, UNKNOWN
 
 # %% ../../nbs/data/10_glove.ipynb #50f1c272
 def _vectors(path: Path, wanted: set[str], width: int) -> dict[str, Floats]:
-    vectors = {}
+    vectors, number = {}, 0
     with open_download(path, f"*.{width}d.txt") as file:
         for number, line in enumerate(io.TextIOWrapper(file, "utf-8-sig", "replace"), 1):
             if not (line := line.rstrip()):
@@ -32,9 +33,9 @@ def _vectors(path: Path, wanted: set[str], width: int) -> dict[str, Floats]:
                 if word in wanted and count == width:  # more spaces mean a phrase, which we never look up
                     vectors[word] = np.asarray_chkfinite(numbers.split(" "), np.float32)
             except ValueError as error:
-                raise InputError(
-                    f"{path}, line {number}, is not a word and {width} numbers: {error}."
-                ) from error
+                raise InputError(f"{path}, line {number}, is not a word and {width} numbers: {error}.") from error
+    if not number:
+        raise InputError(f"{path} is empty.")
     return vectors
 
 

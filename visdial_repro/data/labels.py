@@ -12,6 +12,7 @@ from typing import Annotated
 
 import msgspec
 import numpy as np
+
 from ..base.errors import InputError
 from ..base.files import read_json
 from .dialogs import Dialogs, ImageId, Index

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+
 from .ragged import Ints
 
 # %% ../../nbs/data/11_padding.ipynb #507a5df5

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+
 from .ragged import Ints, Ragged
 
 # %% ../../nbs/data/12_prefix_tree.ipynb #43e7764f

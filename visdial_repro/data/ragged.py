@@ -64,10 +64,7 @@ class Ragged:
 def join_rows(*parts: Ragged | int, limit: int | None = None) -> Ragged:
     """Join row `i` of every part, then cut it to `limit`. An integer stands for that one value in each row."""
     count = next(len(part) for part in parts if isinstance(part, Ragged))
-    pieces = [
-        Ragged(np.full(count, part), np.arange(count + 1)) if isinstance(part, int) else part
-        for part in parts
-    ]
+    pieces = [Ragged(np.full(count, part), np.arange(count + 1)) if isinstance(part, int) else part for part in parts]
     order = np.argsort(np.concatenate([piece.owners for piece in pieces]), kind="stable")
     values = np.concatenate([piece.values for piece in pieces])[order]
     lengths = np.sum([piece.lengths for piece in pieces], axis=0)

@@ -20,11 +20,7 @@ _SENTENCES = {"place": "at the", "number": "it says"}
 def phrasings(topic: str, value: str) -> tuple[str, str, str]:
     """The terse, full and hedged ways to state a fact."""
     if topic == "exists":
-        return (
-            ("yes", "yes there is", "i think so")
-            if value == "yes"
-            else ("no", "no there is not", "i doubt it")
-        )
+        return ("yes", "yes there is", "i think so") if value == "yes" else ("no", "no there is not", "i doubt it")
     return value, f"{_SENTENCES.get(topic, 'it is')} {value}", f"maybe {value}"
 
 
@@ -55,19 +51,12 @@ def _round(question: str, topic: str, value: str, rng: Random) -> ToyRound:
     return ToyRound(question, answer, options, [relevance.get(option, 0.0) for option in options])
 
 # %% ../../nbs/data/07_toy_dialogs.ipynb #b000451f
-_QUESTIONS = {
-    "color": "what color is",
-    "size": "how big is",
-    "place": "where is",
-    "number": "what number is on",
-}
+_QUESTIONS = {"color": "what color is", "size": "how big is", "place": "where is", "number": "what number is on"}
 
 
 def _about(thing: dict[str, str], rng: Random, *, introduced: bool) -> list[ToyRound]:
     """Three or four rounds about one thing. The first names it, unless the caption has just done so."""
-    subjects = [
-        "it" if (turn or introduced) and rng.random() < 0.7 else f"the {thing['shape']}" for turn in range(4)
-    ]
+    subjects = ["it" if (turn or introduced) and rng.random() < 0.7 else f"the {thing['shape']}" for turn in range(4)]
     topics = rng.sample(list(_QUESTIONS), rng.randint(3, 4))
     return [
         _round(f"{_QUESTIONS[topic]} {subject}", topic, thing[topic], rng)
@@ -78,9 +67,7 @@ def _about(thing: dict[str, str], rng: Random, *, introduced: bool) -> list[ToyR
 def toy_dialog(scene: Scene, rng: Random) -> tuple[str, list[ToyRound]]:
     """Make a caption and ten rounds about a scene."""
     first, *others = scene.things
-    caption = rng.choice(["a picture of a {}", "a drawing with a {}", "a {} and other shapes"]).format(
-        first["shape"]
-    )
+    caption = rng.choice(["a picture of a {}", "a drawing with a {}", "a {} and other shapes"]).format(first["shape"])
 
     shape = rng.choice([shape for shape in SHAPES if shape != first["shape"]])
     exists = "yes" if any(thing["shape"] == shape for thing in others) else "no"

@@ -54,13 +54,7 @@ def random_scene(rng: Random) -> Scene:
 # %% ../../nbs/data/06_toy_scenes.ipynb #f24e2f4f
 WIDTH, HEIGHT = 256, 224
 _CORNERS = {"circle": 24, "square": 4, "triangle": 3, "diamond": 4, "star": 10}
-_CENTRES = {
-    "top": (128, 40),
-    "bottom": (128, 184),
-    "left": (46, 112),
-    "right": (210, 112),
-    "center": (128, 112),
-}
+_CENTRES = {"top": (128, 40), "bottom": (128, 184), "left": (46, 112), "right": (210, 112), "center": (128, 112)}
 _RADII = {"tiny": 15, "small": 21, "large": 28, "huge": 35}
 _FONT = ImageFont.load_default(11)
 
@@ -94,9 +88,7 @@ def detect(scene: Scene, rng: np.random.Generator) -> Regions:
     """Make a scene's noisy region features, boxes and class probabilities."""
     features = rng.normal(-0.5, 0.2, (REGIONS, CHANNELS))
     logits = rng.normal(0, 1, (REGIONS, 1 + len(SHAPES)))
-    boxes = np.hstack([rng.uniform(0, 0.2, (REGIONS, 2)), rng.uniform(0.8, 1, (REGIONS, 2))]) * (
-        [WIDTH, HEIGHT] * 2
-    )
+    boxes = np.hstack([rng.uniform(0, 0.2, (REGIONS, 2)), rng.uniform(0.8, 1, (REGIONS, 2))]) * ([WIDTH, HEIGHT] * 2)
     for row, thing in zip(rng.permutation(REGIONS), [*scene.things, None], strict=True):
         for value in thing.values() if thing else [scene.background]:
             features[row, _CODES[value]] += 1.5

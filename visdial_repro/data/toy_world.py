@@ -46,9 +46,7 @@ def _imagine(image_id: int, seed: int) -> tuple[Scene, _Talk]:
 # %% ../../nbs/data/08_toy_world.ipynb #1e466d5d
 def _write_dialogs(folder: Path, version: str, split: str, talks: list[_Talk]) -> None:
     questions = sorted({each.question for _, _, rounds in talks for each in rounds})
-    question_index, answer_index = (
-        {text: index for index, text in enumerate(pool)} for pool in (questions, ANSWERS)
-    )
+    question_index, answer_index = ({text: index for index, text in enumerate(pool)} for pool in (questions, ANSWERS))
 
     def record(round_: ToyRound, *, last: bool) -> dict[str, Any]:
         full = {
@@ -61,11 +59,7 @@ def _write_dialogs(folder: Path, version: str, split: str, talks: list[_Talk]) -
         return {key: full[key] for key in shown}
 
     dialogs = [
-        {
-            "image_id": image_id,
-            "caption": caption,
-            "dialog": [record(each, last=each is rounds[-1]) for each in rounds],
-        }
+        {"image_id": image_id, "caption": caption, "dialog": [record(each, last=each is rounds[-1]) for each in rounds]}
         for image_id, caption, rounds in talks
     ]
     content = {
@@ -77,7 +71,7 @@ def _write_dialogs(folder: Path, version: str, split: str, talks: list[_Talk]) -
 
 # %% ../../nbs/data/08_toy_world.ipynb #927ebe47
 def _write_dense(folder: Path, split: str, talks: list[_Talk]) -> None:
-    records = []
+    records: list[dict[str, Any]] = []
     for image_id, _, rounds in talks[::10] if split == "train" else talks:
         round_id = len(rounds) if split == "test" else Random(image_id).randint(1, len(rounds))
         round_ = rounds[round_id - 1]
@@ -101,9 +95,7 @@ def _write_images(folder: Path, split: str, scenes: dict[int, Scene], seed: int)
 
 # %% ../../nbs/data/08_toy_world.ipynb #9844cb7e
 def _write_world(folder: Path, world: World) -> None:
-    for number, (split, size) in enumerate(
-        {"train": world.train, "val": world.val, "test": world.test}.items(), 1
-    ):
+    for number, (split, size) in enumerate({"train": world.train, "val": world.val, "test": world.test}.items(), 1):
         imagined = [_imagine(number * 10**6 + index, world.seed) for index in range(size)]
         talks = [talk for _, talk in imagined]
         if split == "test":

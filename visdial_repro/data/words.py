@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+
 from ..base.cache import cached, digest
 from ..base.files import read_json
 from .dialogs import Dialogs
@@ -82,15 +83,12 @@ def word_ids(dialogs: Dialogs, vocabulary: Sequence[str]) -> WordIds:
     """Tokenise a split."""
 
     def tokenise() -> dict[str, Any]:
-        ids, arrays = {word: index for index, word in enumerate(vocabulary)}, {}
+        ids = {word: index for index, word in enumerate(vocabulary)}
+        arrays: dict[str, Any] = {}
         for name, texts in _pools(dialogs).items():
-            rows = Ragged.from_lists(
-                [[ids.get(word, UNKNOWN) for word in split_words(text)] for text in texts]
-            )
+            rows = Ragged.from_lists([[ids.get(word, UNKNOWN) for word in split_words(text)] for text in texts])
             arrays |= {name: rows.values, f"{name}_starts": rows.starts}
         return arrays
 
     arrays = cached(f"words-1-{digest(dialogs.fingerprint, vocabulary)}", tokenise)
-    return WordIds(
-        *(Ragged(arrays[name], arrays[f"{name}_starts"]) for name in ("captions", "questions", "answers"))
-    )
+    return WordIds(*(Ragged(arrays[name], arrays[f"{name}_starts"]) for name in ("captions", "questions", "answers")))

@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from ..base.cache import file_fingerprint, save_array
 from ..base.errors import InputError
 from ..base.files import write_json
-from ..base.progress import progress
+from ..base.progress import progress, say
 from ..contract.model import DialogModel
 from ..data.folder import DataFolder, Split
 from ..data.ragged import Floats, Ints
@@ -33,12 +33,7 @@ from ..metrics.submissions import write_submission
 # %% ../../nbs/engine/06_evaluation.ipynb #88a6dff6
 @torch.no_grad()
 def score_split(
-    model: DialogModel[Any],
-    split: Split,
-    head: str = "disc",
-    *,
-    precision: str = "auto",
-    batch_size: int = 16,
+    model: DialogModel[Any], split: Split, head: str = "disc", *, precision: str = "auto", batch_size: int = 16
 ) -> Floats:
     """Score every round in `split.dialogs.ranked`: (rounds, options), float32. `batch_size` counts dialogs."""
     _check_model(model, split, head)
@@ -48,9 +43,7 @@ def score_split(
     batches = np.split(rounds, np.flatnonzero(np.diff(split.dialogs.dialog[rounds] // batch_size)) + 1)
     model.to(device).eval()
     with autocast(choose_precision(precision, model, device), device):
-        scores = list(
-            progress(model.scores(split, batches, head), f"scoring {split.name}", total=len(batches))
-        )
+        scores = list(progress(model.scores(split, batches, head), f"scoring {split.name}", total=len(batches)))
     return torch.cat(scores).float().cpu().numpy()
 
 
@@ -92,6 +85,8 @@ def _split_for(
     model, provenance = load_model(folder, **changes), read_card(folder).provenance
     split = data.split(name, features=features, prefer=provenance.get("feature_kind", model.feature_kind))
     _check_model(model, split, head)
+    if (kind := provenance.get("feature_kind", split.features.kind)) != split.features.kind:
+        say(f"{folder.name} was trained on {kind} features: {split.features.path.name} must be of the same detector.")
     check_unseen(read_trained_on(folder), split, f"The model in {folder}")
     return split
 
@@ -119,14 +114,7 @@ def evaluate(
         chosen = choose_precision(precision, model, accelerator().device)
         members.append(score_split(model, inputs, head, precision=chosen, batch_size=batch_size))
         weights = file_fingerprint(each / "model.safetensors")
-        used.append(
-            {
-                "name": each.name,
-                "weights": weights,
-                "features": inputs.features.path.name,
-                "precision": chosen,
-            }
-        )
+        used.append({"name": each.name, "weights": weights, "features": inputs.features.path.name, "precision": chosen})
     result = combine(members, splits[0])
 
     (out / "metrics.json").unlink(missing_ok=True)  # an earlier result must not sit beside the new ranks

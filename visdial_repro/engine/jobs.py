@@ -20,13 +20,7 @@ from ..base.errors import InputError
 from ..contract.model import DialogModel
 from ..contract.recipe import Recipe
 from ..data.folder import DataFolder, Split
-from visdial_repro.engine.model_folder import (
-    class_name,
-    dialog_hashes,
-    load_model,
-    read_card,
-    read_trained_on,
-)
+from .model_folder import class_name, dialog_hashes, load_model, read_card, read_trained_on
 
 # %% ../../nbs/engine/04_jobs.ipynb #02314ec1
 @dataclass(frozen=True)
@@ -41,9 +35,7 @@ class Identity:
         """What has changed since `stored`. A setting that only one of the two knows is no change."""
         shared = self.settings.keys() & stored.settings.keys()
         changes = [
-            f"{key} was {stored.settings[key]}"
-            for key in sorted(shared)
-            if self.settings[key] != stored.settings[key]
+            f"{key} was {stored.settings[key]}" for key in sorted(shared) if self.settings[key] != stored.settings[key]
         ]
         roles = sorted({role for role, _ in self.inputs.items() ^ stored.inputs.items()})
         return (
@@ -78,13 +70,10 @@ class Job:
 def check_split(channels: int, split: Split) -> None:
     """Refuse a split that a model which reads `channels` cannot work on."""
     if not len(split.dialogs.ranked):
-        raise InputError(
-            f"No round of the {split.name} split has answer_options, so there is nothing to rank."
-        )
+        raise InputError(f"No round of the {split.name} split has answer_options, so there is nothing to rank.")
     if split.features.channels != channels:
-        raise InputError(
-            f"The model reads features of {channels} channels, but those in {split.features.path.name} have {split.features.channels}."
-        )
+        name, found = split.features.path.name, split.features.channels
+        raise InputError(f"The model reads features of {channels} channels, but those in {name} have {found}.")
 
 # %% ../../nbs/engine/04_jobs.ipynb #e61b24f2
 def prepare(recipe: Recipe, data: DataFolder) -> Job:
@@ -92,9 +81,7 @@ def prepare(recipe: Recipe, data: DataFolder) -> Job:
     split = data.split(recipe.split, features=recipe.features, prefer=recipe.model.feature_kind)
     dialogs = split.dialogs
     if len(unlabelled := dialogs.ranked[dialogs.target[dialogs.ranked] < 0]):
-        raise InputError(
-            f"Cannot train on the {split.name} split: {dialogs.describe(unlabelled[0])} has no gt_index."
-        )
+        raise InputError(f"Cannot train on the {split.name} split: {dialogs.describe(unlabelled[0])} has no gt_index.")
     card = read_card(Path(recipe.weights)) if recipe.weights else None
     check_split(card.channels if card else split.features.channels, split)
     if recipe.weights and card:
@@ -106,9 +93,7 @@ def prepare(recipe: Recipe, data: DataFolder) -> Job:
     inputs = {"dialogs": dialogs.fingerprint, "features": split.features.fingerprint()}
     inputs |= {role: file_fingerprint(path) for role, path in files.items()}
     settings = {
-        key: value
-        for key, value in recipe.settings().items()
-        if key not in ("features", "weights", "checkpoint_steps")
+        key: value for key, value in recipe.settings().items() if key not in ("features", "weights", "checkpoint_steps")
     }
     as_stored = msgspec.json.decode(msgspec.json.encode(settings))  # tuples become lists
     return Job(recipe, data, split, files, Identity(class_name(recipe.model), as_stored, inputs))

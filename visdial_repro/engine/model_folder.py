@@ -18,15 +18,15 @@ import numpy as np
 import safetensors.torch
 import torch
 from numpy.typing import NDArray
-from ..contract.model import DialogModel
-from ..contract.recipe import changed
-from ..metrics.ranks import text_hashes
 
 from .. import __version__
 from ..base.cache import save_array
 from ..base.errors import InputError
 from ..base.files import read_json, write_bytes, write_json
+from ..contract.model import DialogModel
+from ..contract.recipe import changed
 from ..data.dialogs import Dialogs
+from ..metrics.ranks import text_hashes
 
 # %% ../../nbs/engine/02_model_folder.ipynb #9f0d5494
 FORMAT_VERSION = 1
@@ -55,20 +55,13 @@ def dialog_hashes(dialogs: Dialogs) -> NDArray[np.uint64]:
 
 
 def save_model(
-    model: DialogModel[Any],
-    folder: Path,
-    provenance: dict[str, Any],
-    trained_on: NDArray[np.uint64] | None = None,
+    model: DialogModel[Any], folder: Path, provenance: dict[str, Any], trained_on: NDArray[np.uint64] | None = None
 ) -> None:
     """Write a model folder. `trained_on` holds `dialog_hashes`, if the training dialogs are known."""
-    weights = {
-        name: tensor.detach().to("cpu", copy=True).contiguous() for name, tensor in model.state_dict().items()
-    }
+    weights = {name: tensor.detach().to("cpu", copy=True).contiguous() for name, tensor in model.state_dict().items()}
     write_bytes(folder / "model.safetensors", safetensors.torch.save(weights))
     write_json(folder / "vocabulary.json", model.vocabulary)
-    save_array(
-        folder / "trained_on.npy", np.zeros(0, np.uint64) if trained_on is None else np.unique(trained_on)
-    )
+    save_array(folder / "trained_on.npy", np.zeros(0, np.uint64) if trained_on is None else np.unique(trained_on))
     provenance = provenance | {"visdial_repro": __version__, "torch": str(torch.__version__)}
     card = ModelCard(FORMAT_VERSION, class_name(type(model)), vars(model.config), model.channels, provenance)
     write_json(folder / "config.json", card)
@@ -119,9 +112,7 @@ def load_model(folder: Path | str, **changes: Any) -> DialogModel[Any]:
     card = read_card(folder)
     model_class = _model_class(card.model, folder)
     config = changed(model_class.config_type(), card.config | changes)
-    model = model_class(
-        config, read_json(folder / "vocabulary.json", list[str], "a vocabulary"), card.channels
-    )
+    model = model_class(config, read_json(folder / "vocabulary.json", list[str], "a vocabulary"), card.channels)
     path = folder / "model.safetensors"
     try:
         model.load_state_dict(safetensors.torch.load_file(path))

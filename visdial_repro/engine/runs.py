@@ -15,10 +15,6 @@ from typing import Any, Literal
 import numpy as np
 import torch
 from filelock import FileLock, Timeout
-from .evaluation import score_split
-from .jobs import Identity, Job
-from .model_folder import load_model
-from .training import run_job
 
 from ..base.cache import digest, save_array
 from ..base.errors import InputError
@@ -26,21 +22,21 @@ from ..base.files import read_json, write_json
 from ..base.progress import say
 from ..data.folder import Split
 from ..data.ragged import Floats
+from .evaluation import score_split
+from .jobs import Identity, Job
+from .model_folder import load_model
+from .training import run_job
 
 # %% ../../nbs/engine/07_runs.ipynb #4670d548
 def run_name(job: Job) -> str:
     """The model's name and a hash of the job's identity."""
-    defaults = {
-        field.name: field.default for part in (job.recipe, job.recipe.config) for field in fields(part)
-    }
+    defaults = {field.name: field.default for part in (job.recipe, job.recipe.config) for field in fields(part)}
     chosen = {
         key: value
         for key, value in job.recipe.settings().items()
         if key in job.identity.settings and value != defaults[key]
     }
-    return (
-        f"{job.recipe.model.__name__.lower()}-{digest(job.identity.model, chosen, job.identity.inputs)[:12]}"
-    )
+    return f"{job.recipe.model.__name__.lower()}-{digest(job.identity.model, chosen, job.identity.inputs)[:12]}"
 
 # %% ../../nbs/engine/07_runs.ipynb #ccada09c
 @torch.no_grad()
@@ -59,9 +55,7 @@ def probe(folder: Path, split: Split) -> dict[str, list[float]]:
 def why_stale(job: Job, folder: Path) -> str | None:
     """Why the run in `folder` no longer stands for `job`, or None if it does."""
     if (folder / "training.json").exists() and (
-        changes := job.identity.differences(
-            read_json(folder / "training.json", Identity, "a training record")
-        )
+        changes := job.identity.differences(read_json(folder / "training.json", Identity, "a training record"))
     ):
         return "; ".join(changes)  # a default has changed
     if not (folder / "probe.json").exists():

@@ -12,23 +12,22 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
 from filelock import FileLock, Timeout
 from torch import Tensor
 from torch.utils.tensorboard import SummaryWriter
-from ..contract.recipe import Recipe
-from .hardware import accelerator, autocast, choose_precision
-from .jobs import Identity, Job, prepare
-from .model_folder import MODEL_FILES, read_card, read_torch_file, save_model
-from .schedule import Steps, learning_rate
 
 from ..base.errors import InputError
 from ..base.files import read_json, write_bytes, write_json
 from ..base.progress import progress, say
+from ..contract.recipe import Recipe
 from ..data.folder import DataFolder
+from .hardware import accelerator, autocast, choose_precision
+from .jobs import Identity, Job, prepare
+from .model_folder import MODEL_FILES, read_card, read_torch_file, save_model
+from .schedule import Steps, learning_rate
 
 # %% ../../nbs/engine/05_training.ipynb #667d5c43
 @contextmanager
@@ -79,9 +78,7 @@ class _State:
     def save(self, path: Path) -> None:
         self.check_finite(*self.model.parameters())
         content = io.BytesIO()
-        torch.save(
-            vars(self) | {"model": self.model.state_dict(), "optimizer": self.optimizer.state_dict()}, content
-        )
+        torch.save(vars(self) | {"model": self.model.state_dict(), "optimizer": self.optimizer.state_dict()}, content)
         write_bytes(path, content.getvalue())
 
     def load(self, path: Path) -> None:
@@ -91,9 +88,7 @@ class _State:
             self.optimizer.load_state_dict(saved["optimizer"])
             self.precision, self.step, self.seconds = saved["precision"], saved["step"], saved["seconds"]
         except (KeyError, TypeError, ValueError, RuntimeError) as error:
-            raise InputError(
-                f"{path} is not a checkpoint of this model. Move it away to start again."
-            ) from error
+            raise InputError(f"{path} is not a checkpoint of this model. Move it away to start again.") from error
 
 # %% ../../nbs/engine/05_training.ipynb #d457314e
 _LOG_STEPS, _CHECKPOINT_SECONDS = 20, 120
@@ -150,9 +145,8 @@ def run_job(job: Job, out: Path) -> None:
         if checkpoint.exists():
             state.load(checkpoint)
             say(f"resumed from step {state.step}")
-        say(
-            f"{steps.total:,} steps of {steps.batch_size} examples ({steps.per_epoch:,} an epoch) on {device.type}, in {state.precision}"
-        )
+        where = f"on {device.type} in {state.precision}"
+        say(f"{steps.total:,} steps of {steps.batch_size} examples ({steps.per_epoch:,} an epoch), {where}")
         _loop(state, job.recipe, steps, out)
         state.check_finite(*model.parameters())
 
@@ -161,11 +155,7 @@ def run_job(job: Job, out: Path) -> None:
             "data": job.data.name,
             "files": {role: path.name for role, path in files.items()},
         }
-        provenance |= {
-            "features": job.recipe.features,
-            "feature_kind": job.split.features.kind,
-            "device": device.type,
-        }
+        provenance |= {"feature_kind": job.split.features.kind, "device": device.type}
         provenance |= {"steps": state.step, "seconds": round(state.seconds, 1), "precision": state.precision}
         save_model(model, out, provenance, job.trained_on())
         checkpoint.unlink(missing_ok=True)

@@ -7,12 +7,11 @@ __all__ = ['intervals']
 
 # %% ../../nbs/metrics/03_bootstrap.ipynb #6b5c6131
 import numpy as np
+
 from .retrieval import METRICS, RoundMetrics
 
 # %% ../../nbs/metrics/03_bootstrap.ipynb #ac12bb4b
-def intervals(
-    metrics: RoundMetrics, *, resamples: int = 2000, seed: int = 0
-) -> dict[str, tuple[float, float] | None]:
+def intervals(metrics: RoundMetrics, *, resamples: int = 2000, seed: int = 0) -> dict[str, tuple[float, float] | None]:
     """The 95% bootstrap interval of each metric, or None if it has no labels."""
     images, dialog = np.unique(metrics.image_ids, return_inverse=True)
     known = ~np.isnan(metrics.values)
@@ -23,8 +22,7 @@ def intervals(
 
     rng, flat = np.random.default_rng(seed), totals.reshape(len(images), -1)
     draws = [
-        np.bincount(rng.integers(len(images), size=len(images)), minlength=len(images)) @ flat
-        for _ in range(resamples)
+        np.bincount(rng.integers(len(images), size=len(images)), minlength=len(images)) @ flat for _ in range(resamples)
     ]
     sums, counts = np.split(np.array(draws).T, 2)  # each (metrics, resamples)
     bounds: dict[str, tuple[float, float] | None] = dict.fromkeys(METRICS)

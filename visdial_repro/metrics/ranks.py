@@ -20,14 +20,12 @@ def _mix(values: NDArray[np.uint64]) -> NDArray[np.uint64]:
     """Scramble 64-bit integers (the finaliser of SplitMix64)."""
     values = (values ^ (values >> 30)) * 0xBF58476D1CE4E5B9
     values = (values ^ (values >> 27)) * 0x94D049BB133111EB
-    return values ^ (values >> 31)
+    return (values ^ (values >> 31)).astype(np.uint64, copy=False)
 
 
 def text_hashes(texts: list[str], salt: Ints | None = None) -> NDArray[np.uint64]:
     """A stable 64-bit hash of each text, combined with its `salt` if there is one."""
-    hashes = np.frombuffer(
-        b"".join(hashlib.blake2b(text.encode(), digest_size=8).digest() for text in texts), "<u8"
-    )
+    hashes = np.frombuffer(b"".join(hashlib.blake2b(text.encode(), digest_size=8).digest() for text in texts), "<u8")
     return hashes if salt is None else hashes ^ _mix(salt.astype(np.uint64))
 
 
@@ -45,9 +43,7 @@ def rank_options(scores: Floats, dialogs: Dialogs) -> Ints:
     """
     real = dialogs.options[dialogs.ranked] >= 0
     if scores.shape != real.shape:
-        raise InputError(
-            f"Expected scores of shape {real.shape}, one for each option, but got {scores.shape}."
-        )
+        raise InputError(f"Expected scores of shape {real.shape}, one for each option, but got {scores.shape}.")
     if len(broken := np.flatnonzero((np.isnan(scores) & real).any(axis=1))):
         raise InputError(f"The scores for {dialogs.describe(dialogs.ranked[broken[0]])} contain NaN.")
     order = np.lexsort((_lots(dialogs), -scores, ~real))  # the last key counts most

@@ -10,13 +10,13 @@ from pathlib import Path
 
 import msgspec
 import numpy as np
-from .retrieval import RoundMetrics, round_metrics
 
 from ..base.errors import InputError
 from ..base.files import read_json, write_json
 from ..data.dialogs import Dialogs
 from ..data.folder import DataFolder
 from ..data.ragged import Ints
+from .retrieval import RoundMetrics, round_metrics
 
 # %% ../../nbs/metrics/04_submissions.ipynb #4a944439
 class _Entry(msgspec.Struct):
@@ -28,11 +28,7 @@ class _Entry(msgspec.Struct):
 def _keys(dialogs: Dialogs) -> list[tuple[int, int]]:
     rounds = dialogs.ranked
     return list(
-        zip(
-            dialogs.image_ids[dialogs.dialog[rounds]].tolist(),
-            dialogs.round_ids[rounds].tolist(),
-            strict=True,
-        )
+        zip(dialogs.image_ids[dialogs.dialog[rounds]].tolist(), dialogs.round_ids[rounds].tolist(), strict=True)
     )
 
 
@@ -50,9 +46,7 @@ def read_submission(path: Path, dialogs: Dialogs) -> Ints:
     for entry in read_json(path, list[_Entry], "a list of ranks"):
         where = f"{path}: image {entry.image_id}, round {entry.round_id}"
         if (row := rows.get((entry.image_id, entry.round_id))) is None:
-            raise InputError(
-                f"{where} is not a round to rank in this split. Check the split; rounds count from 1."
-            )
+            raise InputError(f"{where} is not a round to rank in this split. Check the split; rounds count from 1.")
         if seen[row]:
             raise InputError(f"{where} is ranked twice.")
         if sorted(entry.ranks) != list(range(1, counts[row] + 1)):

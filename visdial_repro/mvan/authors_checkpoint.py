@@ -48,9 +48,7 @@ def authors_names(name: str) -> list[str]:
     """The tensors of the authors' model that, stacked, make our tensor `name`."""
     for pattern, replacement in _RENAMES.items():
         name = re.sub(pattern, replacement, name)
-    return (
-        [name.replace(".linear.", f".1.embed_{half}.0.") for half in "yg"] if ".linear." in name else [name]
-    )
+    return [name.replace(".linear.", f".1.embed_{half}.0.") for half in "yg"] if ".linear." in name else [name]
 
 
 def authors_state(model: Mvan) -> dict[str, Tensor]:
@@ -73,9 +71,7 @@ _SETTINGS = {
 def _config(state: Mapping[str, Tensor], settings: Mapping[str, Any]) -> MvanConfig:
     if not settings.get("concat_history", True):
         raise InputError("checkpoints trained with concat_history=False are not supported")
-    decoders = [
-        head for head in ("disc", "gen") if any(name.startswith(f"{head}_decoder.") for name in state)
-    ]
+    decoders = [head for head in ("disc", "gen") if any(name.startswith(f"{head}_decoder.") for name in state)]
     found = {
         "embedding": state["encoder.word_embed.weight"].shape[1],
         "hidden": state["encoder.fusion.1.weight"].shape[0],
@@ -84,8 +80,7 @@ def _config(state: Mapping[str, Tensor], settings: Mapping[str, Any]) -> MvanCon
         "max_words": settings.get("max_sequence_length", 20),
     }
     config = changed(
-        MvanConfig(),
-        found | {ours: settings[theirs] for theirs, ours in _SETTINGS.items() if theirs in settings},
+        MvanConfig(), found | {ours: settings[theirs] for theirs, ours in _SETTINGS.items() if theirs in settings}
     )
     return changed(config, {"max_words": config.max_words - 1})  # their length counts one place of padding
 
@@ -93,8 +88,7 @@ def _config(state: Mapping[str, Tensor], settings: Mapping[str, Any]) -> MvanCon
 def _tidy(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
     only = "disc" if any("option_rnn" in name for name in state) else "gen"
     state = {
-        re.sub(r"^decoder\.", f"{only}_decoder.", name.removeprefix("module.")): value
-        for name, value in state.items()
+        re.sub(r"^decoder\.", f"{only}_decoder.", name.removeprefix("module.")): value for name, value in state.items()
     }
     for name in ("disc_decoder.word_embed.weight", "gen_decoder.word_embed.weight"):
         if name in state and not torch.equal(state.pop(name), state["encoder.word_embed.weight"]):
@@ -109,9 +103,7 @@ def from_authors(state: Mapping[str, Tensor], counts: Mapping[str, int], setting
         config, words = _config(state, settings), len(state["encoder.word_embed.weight"])
         vocabulary = build_vocabulary(counts, config.min_count)
         if len(vocabulary) != words:
-            raise InputError(
-                f"it knows {words} words, but the word counts give a vocabulary of {len(vocabulary)}"
-            )
+            raise InputError(f"it knows {words} words, but the word counts give a vocabulary of {len(vocabulary)}")
         model = Mvan(config, vocabulary, len(state["encoder.modality_fusion_topic.MLP.3.weight"]))
         for name, ours in authors_state(model).items():
             if (theirs := state.pop(name)).shape != ours.shape:

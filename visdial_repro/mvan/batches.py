@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['Texts', 'Sentences', 'sentences', 'visible_entries', 'History', 'Pictures', 'Context', 'Options', 'Continuations',
-           'Batch', 'distinct', 'MvanBatcher']
+           'Batch', 'MvanBatcher']
 
 # %% ../../nbs/mvan/02_batches.ipynb #b7ec05d6
 from typing import NamedTuple
@@ -13,13 +13,13 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from .config import MvanConfig
 
 from ..data.folder import Split
 from ..data.padding import Padding, padding_for
 from ..data.prefix_tree import PrefixTree, prefix_tree
 from ..data.ragged import Ints, Ragged, join_rows, ranges
 from ..data.words import END, START, UNKNOWN, word_ids
+from .config import MvanConfig
 
 # %% ../../nbs/mvan/02_batches.ipynb #da945aa3
 class Texts:
@@ -100,18 +100,13 @@ class Context(NamedTuple):
 
 # %% ../../nbs/mvan/02_batches.ipynb #898b5808
 def _pictures(split: Split, dialogs: Ints, owner: Ints, *, normalise: bool) -> Pictures:
-    blocks = [
-        split.features.read(image, details=False).features
-        for image in split.dialogs.image_ids[dialogs].tolist()
-    ]
+    blocks = [split.features.read(image, details=False).features for image in split.dialogs.image_ids[dialogs].tolist()]
     if normalise:
         blocks = [block / np.linalg.norm(block, axis=0).clip(1e-12) for block in blocks]
     counts = np.array([len(block) for block in blocks])
     pairs = Ragged.from_lengths(np.arange(counts.sum()), counts).take(owner)
     indices = torch.from_numpy(pairs.owners), torch.from_numpy(pairs.values)
-    return Pictures(
-        torch.from_numpy(np.concatenate(blocks)), padding_for(counts), padding_for(pairs.lengths), *indices
-    )
+    return Pictures(torch.from_numpy(np.concatenate(blocks)), padding_for(counts), padding_for(pairs.lengths), *indices)
 
 
 def _history(entries: Ragged, counts: Ints, visible: NDArray[np.bool_]) -> History:
@@ -144,7 +139,7 @@ class Batch(NamedTuple):
     answers: Continuations | None
 
 
-def distinct(options: Ints) -> tuple[Ints, Ints]:
+def _distinct(options: Ints) -> tuple[Ints, Ints]:
     """The distinct answers among `options`, and each option's place among them (-1 stays -1)."""
     answers, places = np.unique(options.clip(0), return_inverse=True)
     return answers, np.where(options >= 0, places.reshape(options.shape), -1)
@@ -165,9 +160,7 @@ class MvanBatcher:
             counts = np.maximum.reduceat(round_ids, firsts)
             visible = visible_entries(round_ids, self.config.history)
             history = _history(self.texts.history(dialog[firsts], counts), counts, visible)
-        pictures = _pictures(
-            self.split, dialog[firsts], asked.owners, normalise=self.config.normalise_regions
-        )
+        pictures = _pictures(self.split, dialog[firsts], asked.owners, normalise=self.config.normalise_regions)
         words = padding_for(np.add.reduceat(questions.lengths, firsts))
         return Context(sentences(questions), padding_for(asked.lengths), words, history, pictures)
 
@@ -182,7 +175,7 @@ class MvanBatcher:
     def __call__(self, rounds: Ints, rng: np.random.Generator | None = None) -> Batch:
         dialogs, options, answers = self.split.dialogs, None, None
         if self.config.decoder != "gen":
-            used, choices = distinct(dialogs.options[rounds])
+            used, choices = _distinct(dialogs.options[rounds])
             target = torch.from_numpy(dialogs.target[rounds]).long()
             options = Options(prefix_tree(self.texts.options(used)), torch.from_numpy(choices), target)
         if self.config.decoder != "disc":

@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from typing import Annotated, Literal
 
 import msgspec
-from ..contract.recipe import Share
 
 from ..base.errors import InputError
+from ..contract.recipe import Share
 
 # %% ../../nbs/mvan/01_config.ipynb #d830117c
 Width = Annotated[int, msgspec.Meta(ge=1, le=8192)]

@@ -8,11 +8,11 @@ __all__ = ['ContextMatching']
 # %% ../../nbs/mvan/05_context_matching.ipynb #e02049e3
 import torch
 from torch import Tensor, nn
+
+from ..data.padding import masked_softmax
 from .batches import Context
 from .config import MvanConfig
 from .layers import Dropout, Gate, GatedTransform, linear
-
-from ..data.padding import masked_softmax
 
 # %% ../../nbs/mvan/05_context_matching.ipynb #97abdbf6
 class ContextMatching(nn.Module):
@@ -25,16 +25,12 @@ class ContextMatching(nn.Module):
         self.dropout, self.score = Dropout(config.dropout), linear(config.hidden, 1)
         self.gate = Gate(2 * config.hidden)
 
-    def forward(
-        self, context: Context, *, questions: Tensor, entries: Tensor | None
-    ) -> tuple[Tensor, Tensor | None]:
+    def forward(self, context: Context, *, questions: Tensor, entries: Tensor | None) -> tuple[Tensor, Tensor | None]:
         """Return e^C, (rounds, 4 * hidden), and the weights a, (rounds, most entries)."""
         rounds, history = context.rounds, context.history
         if history is None or entries is None:
             return self.gate(question=questions, history=torch.zeros_like(questions)), None
-        queries = rounds.pad(
-            self.dropout(self.f_question(questions)) * self.score.weight
-        )  # (dialogs, rounds, hidden)
+        queries = rounds.pad(self.dropout(self.f_question(questions)) * self.score.weight)  # (dialogs, rounds, hidden)
         keys = history.entries.pad(self.f_history(entries))  # (dialogs, entries, hidden)
         weights = masked_softmax(rounds.unpad(queries @ keys.mT) + self.score.bias, history.visible)
         attended = rounds.unpad(rounds.pad(weights) @ history.entries.pad(entries))

@@ -9,6 +9,7 @@ __all__ = ['Views', 'Encoder', 'read_attention']
 from typing import NamedTuple
 
 from torch import Tensor, nn
+
 from ..contract.model import Attention, WeightedWords
 from .batches import Context, Sentences
 from .config import MvanConfig
@@ -52,9 +53,7 @@ class Encoder(nn.Module):
         elif history:
             weights = history.visible / history.visible.sum(dim=1, keepdim=True)
         if self.topic_aggregation:
-            topics, clues = self.topic_aggregation(
-                context, questions=questions, entries=entries, entry_weights=weights
-            )
+            topics, clues = self.topic_aggregation(context, questions=questions, entries=entries, entry_weights=weights)
             regions, words = self.topic_view(context, topics)
         output, looked_at = self.context_view(context.pictures, regions=regions, matched=matched)
         return Views(output, weights, clues, words, looked_at)
@@ -75,11 +74,7 @@ def read_attention(context: Context, views: Views, vocabulary: list[str]) -> Att
         ]
 
     words = None if views.words is None else views.regions @ views.words[0].T  # (1, words)
-    clues = (
-        None
-        if views.clues is None or words is None
-        else (words[0, :, None, None] * views.clues[0]).sum(dim=0)
-    )
+    clues = None if views.clues is None or words is None else (words[0, :, None, None] * views.clues[0]).sum(dim=0)
     return Attention(
         regions=views.regions[0].tolist(),
         question=weighted(context.questions, words)[0],

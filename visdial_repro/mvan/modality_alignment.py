@@ -9,11 +9,11 @@ __all__ = ['TopicView', 'ContextView']
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+
+from ..data.padding import masked_softmax
 from .batches import Context, Pictures
 from .config import MvanConfig
 from .layers import Dropout, GatedTransform, linear
-
-from ..data.padding import masked_softmax
 
 # %% ../../nbs/mvan/07_modality_alignment.ipynb #185983be
 class TopicView(nn.Module):
@@ -25,24 +25,17 @@ class TopicView(nn.Module):
         self.f_regions = GatedTransform(channels, config.hidden, config.dropout)
         self.f_topics = GatedTransform(2 * config.embedding, config.hidden, config.dropout)
         self.dropout = Dropout(config.dropout)
-        self.first, self.second = (
-            linear(sum(self.widths), sum(self.widths)),
-            linear(sum(self.widths), channels),
-        )
+        self.first, self.second = linear(sum(self.widths), sum(self.widths)), linear(sum(self.widths), channels)
 
     def forward(self, context: Context, topics: Tensor) -> tuple[Tensor, Tensor]:
         """Return m^T, (pairs, channels), and the weights, (rounds, longest question, most regions)."""
         pictures, words, questions = context.pictures, context.question_words, context.questions
         scores = words.pad(self.f_topics(topics)) @ pictures.regions.pad(self.f_regions(pictures.features)).mT
-        weights = masked_softmax(
-            questions.padding.pad(words.unpad(scores)), questions.padding.mask[..., None], dim=1
-        )
+        weights = masked_softmax(questions.padding.pad(words.unpad(scores)), questions.padding.mask[..., None], dim=1)
 
         for_regions, for_topics = self.first.weight.split(self.widths, dim=1)
         keep = self.dropout(topics.new_ones(len(weights), self.widths[1])).index_select(0, questions.owners)
-        from_words = pictures.pairs.unpad(
-            weights.mT @ questions.padding.pad(F.linear(topics * keep, for_topics))
-        )
+        from_words = pictures.pairs.unpad(weights.mT @ questions.padding.pad(F.linear(topics * keep, for_topics)))
         from_regions = F.linear(self.dropout(pictures.features), for_regions, self.first.bias)
         hidden = (from_words + from_regions.index_select(0, pictures.pair_region)).relu_()
         return self.second(hidden).relu_(), weights
@@ -53,19 +46,14 @@ class ContextView(nn.Module):
 
     def __init__(self, config: MvanConfig, channels: int) -> None:
         super().__init__()
-        self.widths, self.per_pair = (
-            [channels, 4 * config.hidden * config.context_matching],
-            config.topic_aggregation,
-        )
+        self.widths, self.per_pair = [channels, 4 * config.hidden * config.context_matching], config.topic_aggregation
         self.f_joined = GatedTransform(sum(self.widths), config.hidden, config.dropout)
         if config.context_matching:
             self.f_context = GatedTransform(4 * config.hidden, config.hidden, config.dropout)
         self.dropout, self.score = Dropout(config.dropout), linear(config.hidden, 1)
         self.output = linear(sum(self.widths), config.hidden)
 
-    def forward(
-        self, pictures: Pictures, *, regions: Tensor, matched: Tensor | None
-    ) -> tuple[Tensor, Tensor]:
+    def forward(self, pictures: Pictures, *, regions: Tensor, matched: Tensor | None) -> tuple[Tensor, Tensor]:
         """Return m^enc, (rounds, hidden), and the weights, (rounds, most regions).
 
         `regions` has a row for each pair, or without Topic Aggregation, for each region.
@@ -77,12 +65,8 @@ class ContextView(nn.Module):
         if matched is None:
             product = self.f_joined.activate(joined)
         else:
-            joined = joined + F.linear(self.dropout(matched), for_context).index_select(
-                0, pictures.pair_round
-            )
-            product = self.f_joined.activate(joined) * self.f_context(matched).index_select(
-                0, pictures.pair_round
-            )
+            joined = joined + F.linear(self.dropout(matched), for_context).index_select(0, pictures.pair_round)
+            product = self.f_joined.activate(joined) * self.f_context(matched).index_select(0, pictures.pair_round)
         scores = self.score(self.dropout(F.normalize(product, dim=-1)))[:, 0]
         weights = masked_softmax(pictures.pairs.pad(scores), pictures.pairs.mask)
         pooled = (weights[:, None] @ pictures.pairs.pad(regions))[:, 0]

@@ -15,23 +15,22 @@ import torch
 import torch.nn.functional as F
 from accelerate.utils import send_to_device
 from torch import Tensor, nn
-from ..contract.model import Attention, DialogModel
-from .batches import Batch, MvanBatcher, distinct
-from .config import MvanConfig
-from .decoders import DiscriminativeDecoder, GenerativeDecoder, greedy_answers
-from .encoder import Encoder, read_attention
 
 from ..base.errors import InputError
 from ..base.progress import say
+from ..contract.model import Attention, DialogModel
 from ..data.folder import DataFolder, Split, only_one
 from ..data.glove import read_glove
-from ..data.prefix_tree import prefix_tree
 from ..data.ragged import Ints
 from ..data.words import PAD, SPECIAL_WORDS, build_vocabulary, count_words, read_word_counts
+from .batches import Batch, MvanBatcher
+from .config import MvanConfig
+from .decoders import DiscriminativeDecoder, GenerativeDecoder, greedy_answers, read_answers
+from .encoder import Encoder, read_attention
 
 # %% ../../nbs/mvan/10_model.ipynb #41afc183
 def _input_files(config: MvanConfig, data: DataFolder) -> dict[str, Path]:
-    glove = data.files(config.glove) if config.glove else []
+    glove = data.named(config.glove) if config.glove else []
     if config.glove == MvanConfig.glove:  # the default takes whatever fits
         unpacked = [path for path in glove if path.name.endswith(f".{config.embedding}d.txt")]
         zips = data.files("glove.6B*.zip") if config.embedding in (50, 100, 200, 300) else []
@@ -43,6 +42,16 @@ def _input_files(config: MvanConfig, data: DataFolder) -> dict[str, Path]:
         "GloVe": only_one(glove, "vectors, and --set glove=NAME chooses among them"),
     }
     return {role: path for role, path in found.items() if path}
+
+
+def _start_embedding(embedding: nn.Embedding, vocabulary: list[str], glove: Path | None) -> None:
+    words, width = len(vocabulary) - len(SPECIAL_WORDS), embedding.embedding_dim
+    if glove is None:
+        say(f"No {width}-wide GloVe in use: the embeddings of the {words:,} words start at random")
+        return
+    table, found = read_glove(glove, vocabulary, width)
+    embedding.weight.data.copy_(torch.tensor(table))
+    say(f"GloVe coverage: {found:,} of {words:,} words ({found / max(words, 1):.0%})")
 
 # %% ../../nbs/mvan/10_model.ipynb #d00dfc2b
 class Mvan(DialogModel[MvanConfig]):
@@ -66,19 +75,9 @@ class Mvan(DialogModel[MvanConfig]):
 
     @classmethod
     def create(cls, config: MvanConfig, train: Split, files: dict[str, Path]) -> Self:
-        counts = (
-            read_word_counts(files["word counts"]) if "word counts" in files else count_words(train.dialogs)
-        )
+        counts = read_word_counts(files["word counts"]) if "word counts" in files else count_words(train.dialogs)
         model = cls(config, build_vocabulary(counts, config.min_count), train.features.channels)
-        words = len(model.vocabulary) - len(SPECIAL_WORDS)
-        if "GloVe" in files:
-            table, found = read_glove(files["GloVe"], model.vocabulary, config.embedding)
-            model.embedding.weight.data.copy_(torch.tensor(table))
-            say(f"GloVe coverage: {found:,} of {words:,} words ({found / max(words, 1):.0%})")
-        else:
-            say(
-                f"No {config.embedding}-wide GloVe in use: the embeddings of the {words:,} words start at random"
-            )
+        _start_embedding(model.embedding, model.vocabulary, files.get("GloVe"))
         return model
 
     def batcher(self, split: Split) -> MvanBatcher:
@@ -97,7 +96,7 @@ class Mvan(DialogModel[MvanConfig]):
     def scores(self, split: Split, batches: Sequence[Ints], head: str) -> Iterator[Tensor]:
         batcher, options = self.batcher(split), split.dialogs.options
         if head != "gen":
-            vectors, row_of = self._read_answers(batcher, options[np.concatenate(batches)])
+            vectors, row_of = read_answers(self.disc, self.embedding, batcher.texts, options[np.concatenate(batches)])
         for rounds in batches:
             encoded, scores = self._encode(batcher, rounds), []
             if head != "gen":
@@ -105,20 +104,15 @@ class Mvan(DialogModel[MvanConfig]):
                 scores.append(self.disc(encoded=encoded, vectors=vectors, choices=choices))
             if head != "disc":
                 answers, absent = send_to_device(
-                    (batcher.continuations(options[rounds]), torch.from_numpy(options[rounds] < 0)),
-                    self.device,
+                    (batcher.continuations(options[rounds]), torch.from_numpy(options[rounds] < 0)), self.device
                 )
-                scores.append(
-                    self.gen.scores(encoded, answers, self.embedding).masked_fill(absent, -torch.inf)
-                )
+                scores.append(self.gen.scores(encoded, answers, self.embedding).masked_fill(absent, -torch.inf))
             yield torch.stack(scores).log_softmax(dim=-1).mean(dim=0) if head == "joint" else scores[0]
 
     @torch.no_grad()
     def generate(self, split: Split, rounds: Ints) -> list[str]:
         if "gen" not in self.heads:
-            raise InputError(
-                "This MVAN has no generative decoder. Train the recipe mvan-multitask or mvan-gen."
-            )
+            raise InputError("This MVAN has no generative decoder. Train the recipe mvan-multitask or mvan-gen.")
         encoded = self._encode(self.batcher(split), rounds)
         answers = greedy_answers(self.gen, encoded, self.embedding, self.config.max_words)
         return [" ".join(self.vocabulary[word] for word in answer) for answer in answers]
@@ -127,22 +121,7 @@ class Mvan(DialogModel[MvanConfig]):
     def attention(self, split: Split, rounds: Ints) -> list[Attention]:
         batcher = self.batcher(split)
         contexts = (send_to_device(batcher.context(round_), self.device) for round_ in rounds[:, None])
-        return [
-            read_attention(each, self.encoder(each, self.embedding), self.vocabulary) for each in contexts
-        ]
+        return [read_attention(each, self.encoder(each, self.embedding), self.vocabulary) for each in contexts]
 
     def _encode(self, batcher: MvanBatcher, rounds: Ints) -> Tensor:
         return self.encoder(send_to_device(batcher.context(rounds), self.device), self.embedding).output
-
-    def _read_answers(self, batcher: MvanBatcher, options: Ints) -> tuple[Tensor, Ints]:
-        """Read each distinct option once. Return the vectors, and for each answer of the pool, its row."""
-        answers = distinct(options)[0]
-        tree = prefix_tree(batcher.texts.options(answers))
-        _, first, row = np.unique(
-            tree.ends.numpy(), return_index=True, return_inverse=True
-        )  # equal tokens, one row
-        parts = np.array_split(answers[first], len(first) // 8192 + 1)
-        trees = (send_to_device(prefix_tree(batcher.texts.options(part)), self.device) for part in parts)
-        row_of = np.full(len(batcher.split.dialogs.answers) + 1, -1)  # the extra place keeps option -1 at -1
-        row_of[answers] = row
-        return torch.cat([self.disc.read(part, self.embedding) for part in trees]), row_of

@@ -10,19 +10,17 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
+
+from ..data.prefix_tree import PrefixTree
 from .batches import Sentences
 from .config import MvanConfig
 from .layers import Dropout
-
-from ..data.prefix_tree import PrefixTree
 
 # %% ../../nbs/mvan/04_text_encoders.ipynb #334307ef
 def walk(cell: nn.Module, inputs: Tensor, tree: PrefixTree, start: Tensor) -> Tensor:
     """Run one `nn.LSTMCell` over a tree: (nodes, width) -> (nodes, hidden). `start` is (roots, hidden)."""
     state, memory, states = start, torch.zeros_like(start), []
-    for level, parents in zip(
-        inputs.split(tree.level_sizes), tree.parents.split(tree.level_sizes), strict=True
-    ):
+    for level, parents in zip(inputs.split(tree.level_sizes), tree.parents.split(tree.level_sizes), strict=True):
         state, memory = cell(level, (state.index_select(0, parents), memory.index_select(0, parents)))
         states.append(state)
     return torch.cat(states)

@@ -8,12 +8,12 @@ __all__ = ['TopicAggregation']
 # %% ../../nbs/mvan/06_topic_aggregation.ipynb #7aef90ab
 import torch
 from torch import Tensor, nn
+
+from ..data.padding import masked_softmax
 from .batches import Context
 from .config import MvanConfig
 from .layers import Gate, GatedTransform
 from .text_encoders import Encoded
-
-from ..data.padding import masked_softmax
 
 # %% ../../nbs/mvan/06_topic_aggregation.ipynb #496a2b20
 class TopicAggregation(nn.Module):
@@ -31,9 +31,7 @@ class TopicAggregation(nn.Module):
         """Return e^T, (words, 2 * embedding), and the weights, (dialogs, words, entries, longest entry)."""
         words, history = context.question_words, context.history
         if history is None or entries is None or entry_weights is None:
-            return self.gate(
-                question=questions.embeddings, history=torch.zeros_like(questions.embeddings)
-            ), None
+            return self.gate(question=questions.embeddings, history=torch.zeros_like(questions.embeddings)), None
         mask = history.words.mask.view(len(words.mask), 1, *history.entries.mask.shape[1:], -1)
         keys, values = (
             history.words.pad(rows).view(len(mask), -1, rows.shape[-1])  # (dialogs, history words, width)

@@ -65,13 +65,7 @@ def _draw_picture(axes: Axes, card: Card) -> None:
             alpha = 0.25 + 0.75 * weight / max(card.weights)
             axes.add_patch(
                 Rectangle(
-                    (left, top),
-                    right - left,
-                    bottom - top,
-                    fill=False,
-                    color="crimson",
-                    lw=2 * alpha,
-                    alpha=alpha,
+                    (left, top), right - left, bottom - top, fill=False, color="crimson", lw=2 * alpha, alpha=alpha
                 )
             )
             label = {"fc": "white", "ec": "none", "pad": 0.8, "alpha": 0.85}
@@ -128,10 +122,7 @@ def draw_cards(cards: Sequence[Card], columns: int = 2) -> Figure:
     width, height = columns * (picture + text + gap), sum(heights) + gap * len(rows)
     figure = plt.figure(figsize=(width, height))
     for number, row in enumerate(rows):
-        bottom, tall = (
-            1 - (sum(heights[: number + 1]) + gap * (number + 0.8)) / height,
-            heights[number] / height,
-        )
+        bottom, tall = 1 - (sum(heights[: number + 1]) + gap * (number + 0.8)) / height, heights[number] / height
         for place, card in enumerate(row):
             left = place / columns + 0.1 / width
             beside = figure.add_axes((left, bottom, picture / width, tall))

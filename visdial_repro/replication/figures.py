@@ -16,9 +16,6 @@ import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 from numpy.typing import NDArray
-from .cards import Card, Word, draw_cards, plain
-from .study import Result, Study
-from .targets import TARGETS
 
 from ..base.errors import InputError
 from ..base.files import atomic
@@ -29,6 +26,9 @@ from ..data.ragged import Ints
 from ..data.words import SPECIAL_WORDS, UNKNOWN
 from ..engine.model_folder import load_model
 from ..metrics.retrieval import METRICS
+from .cards import Card, Word, draw_cards, plain
+from .study import Result, Study
+from .targets import TARGETS
 
 # %% ../../nbs/replication/08_figures.ipynb #c67db47f
 _PRONOUN = re.compile(r"\b(it|its|they|them|their|he|him|his|she|her)\b", re.IGNORECASE)
@@ -55,18 +55,14 @@ def worst_rounds(result: Result, count: int) -> Ints:
     ranks = result.repeats[0].metrics["mean"]
     if np.isnan(ranks).all():
         raise InputError(f"The {result.split.name} split has no true answers, so it has no errors to show.")
-    return result.split.dialogs.ranked[
-        np.argsort(-ranks, kind="stable")[: min(count, np.isfinite(ranks).sum())]
-    ]
+    return result.split.dialogs.ranked[np.argsort(-ranks, kind="stable")[: min(count, np.isfinite(ranks).sum())]]
 
 # %% ../../nbs/replication/08_figures.ipynb #f91463ed
 def dialog_figure(data: DataFolder, split: Split, dialog: int) -> Figure:
     """One dialog beside its picture, with the questions' pronouns marked."""
     dialogs = split.dialogs
     if not 0 <= dialog < len(dialogs):
-        raise InputError(
-            f"There is no dialog number {dialog}: the {split.name} split has 0 to {len(dialogs) - 1}."
-        )
+        raise InputError(f"There is no dialog number {dialog}: the {split.name} split has 0 to {len(dialogs) - 1}.")
     lines = [plain(f"Cap {dialogs.captions[dialog]}")]
     for number, round_ in enumerate(range(dialogs.starts[dialog], dialogs.starts[dialog + 1]), 1):
         question = f"Q{number} {dialogs.questions[dialogs.question[round_]]}?".split()
@@ -78,17 +74,16 @@ def dialog_figure(data: DataFolder, split: Split, dialog: int) -> Figure:
 
 # %% ../../nbs/replication/08_figures.ipynb #1376e9ac
 ATTENTION_KEY = (
-    "Blue: Context Matching's weight on each history entry. Red: Topic Aggregation's weight on each history word. Yellow: the "
-    "question's words in the topic view. Boxes: the three regions with the most weight. ‹ and › are start and end tokens."
+    "Blue: Context Matching's weight on each history entry. Red: Topic Aggregation's weight on each history word. "
+    "Yellow: the question's words in the topic view. Boxes: the three regions with the most weight. "
+    "‹ and › are start and end tokens."
 )
 
 
 def _attention_lines(attention: Attention) -> list[list[Word]]:
     marks = dict(zip(SPECIAL_WORDS[:UNKNOWN], "_‹›", strict=True))
 
-    def shaded(
-        words: Sequence[tuple[str, float]], color: str, among: Sequence[tuple[str, float]]
-    ) -> list[Word]:
+    def shaded(words: Sequence[tuple[str, float]], color: str, among: Sequence[tuple[str, float]]) -> list[Word]:
         largest = max(weight for _, weight in among) or 1
         return [Word(marks.get(word, word), color, weight / largest) for word, weight in words]
 
@@ -105,18 +100,13 @@ def attention_figure(data: DataFolder, result: Result, rounds: Ints) -> Figure:
     split, dialogs, cards = result.split, result.split.dialogs, []
     for round_, attention in zip(rounds, load_model(result.runs[0]).attention(split, rounds), strict=True):
         ranks = result.repeats[0].ranks[np.searchsorted(dialogs.ranked, round_)]
-        options, target = (
-            [dialogs.answers[each] for each in dialogs.options[round_]],
-            split.labels.target[round_],
-        )
+        options, target = [dialogs.answers[each] for each in dialogs.options[round_]], split.labels.target[round_]
         lines = [*_attention_lines(attention), plain(f"Top: {options[ranks.argmin()]}")]
         if target >= 0:
             lines.append(plain(f"True: {options[target]} (rank {ranks[target]})"))
         image = int(dialogs.image_ids[dialogs.dialog[round_]])
         cards.append(
-            Card(
-                dialogs.describe(round_), lines, data.picture(image), split.features[image], attention.regions
-            )
+            Card(dialogs.describe(round_), lines, data.picture(image), split.features[image], attention.regions)
         )
     return draw_cards(cards)
 
@@ -126,9 +116,7 @@ def history_figure(points: pd.DataFrame) -> Figure:
     figure, panels = plt.subplots(1, 2, figsize=(8, 3), sharex=True, layout="constrained")
     for panel, name in zip(panels, ("mrr", "ndcg"), strict=True):
         panel.set(
-            xlabel="history entries seen (the caption counts as one)",
-            ylabel=METRICS[name],
-            xticks=points["history"],
+            xlabel="history entries seen (the caption counts as one)", ylabel=METRICS[name], xticks=points["history"]
         )
         if points[name].isna().all():
             panel.text(0.5, 0.5, "no labels for this metric", ha="center", transform=panel.transAxes)

@@ -11,10 +11,10 @@ from pathlib import Path
 from typing import Any
 
 import pandas as pd
-from .tables import Table
 
 from ..base.files import write_bytes
 from ..metrics.retrieval import METRICS
+from .tables import Table
 
 # %% ../../nbs/replication/06_formats.ipynb #c66dd092
 _HEADER = ["Method", "Split", *METRICS.values()]
@@ -54,9 +54,7 @@ def to_markdown(table: Table) -> str:
             "|---|---|" + "--:|" * len(METRICS),
         ]
         for record in rows.to_dict("records"):
-            cells = [
-                _markdown_text(f"{value} {bounds}") for value, bounds in zip(*_cells(record), strict=True)
-            ]
+            cells = [_markdown_text(f"{value} {bounds}") for value, bounds in zip(*_cells(record), strict=True)]
             lines.append(f"| {' | '.join(cells)} |")
         if rows is table.ours:
             lines += ["", *(f"- {_markdown_text(note)}" for note in table.notes)]
@@ -65,9 +63,7 @@ def to_markdown(table: Table) -> str:
 # %% ../../nbs/replication/06_formats.ipynb #ff7996f5
 _LATEX = {char: "\\" + char for char in "&%$#_{}"} | {
     char: f"\\text{name}{{}}"
-    for char, name in zip(
-        "\\~^<>|", ("backslash", "asciitilde", "asciicircum", "less", "greater", "bar"), strict=True
-    )
+    for char, name in zip("\\~^<>|", ("backslash", "asciitilde", "asciicircum", "less", "greater", "bar"), strict=True)
 }
 
 
@@ -97,9 +93,7 @@ def to_latex(table: Table) -> str:
 def to_csv(table: Table) -> str:
     """Both blocks as one CSV."""
     records = pd.DataFrame(table.ours.to_dict("records") + table.published.to_dict("records"))
-    safe = records.map(
-        lambda cell: "'" + cell if isinstance(cell, str) and re.match(r"\s*[=+\-@]", cell) else cell
-    )
+    safe = records.map(lambda cell: "'" + cell if isinstance(cell, str) and re.match(r"\s*[=+\-@]", cell) else cell)
     return safe.to_csv(index=False, float_format="%.2f", lineterminator="\n")
 
 

@@ -36,18 +36,12 @@ def _read_state(path: Path) -> dict[str, Tensor]:
 
 # %% ../../nbs/replication/02_importing.ipynb #08ad599d
 def import_checkpoint(
-    checkpoint: Path | str,
-    out: Path | str,
-    *,
-    word_counts: Path | str | None = None,
-    config: Path | str | None = None,
+    checkpoint: Path | str, out: Path | str, *, word_counts: Path | str | None = None, config: Path | str | None = None
 ) -> Path:
     """Import an MVAN checkpoint into the model folder `out`. The word counts default to a file beside it."""
     checkpoint, out = Path(checkpoint), Path(out)
     state = _read_state(checkpoint)
-    word_counts = word_counts or only_one(
-        DataFolder(checkpoint.parent).files("*word_counts*.json"), "word counts"
-    )
+    word_counts = word_counts or only_one(DataFolder(checkpoint.parent).files("*word_counts*.json"), "word counts")
     if not word_counts:
         raise InputError(
             f"{checkpoint} holds no vocabulary. Pass the word counts that it was trained with: --word-counts FILE."

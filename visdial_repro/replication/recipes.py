@@ -42,9 +42,7 @@ def _mvan(width: int, **settings: Any) -> Recipe:
     return Recipe(Mvan, MvanConfig(embedding=width, hidden=width)).set(**settings)
 
 
-_PUBLISHED = Recipe(
-    Mvan, MvanConfig(), epochs=7, batch_size=32, learning_rate=1e-3, schedule="stepped", warmup=2 / 7
-)
+_PUBLISHED = Recipe(Mvan, MvanConfig(), epochs=7, batch_size=32, learning_rate=1e-3, schedule="stepped", warmup=2 / 7)
 PROFILES = {
     "smoke": Profile("smoke", _mvan(8, max_steps=4, batch_size=4), world=SAMPLE_WORLD),
     "toy": Profile(

@@ -15,6 +15,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 import papermill
+from nbclient.exceptions import DeadKernelError
 from traitlets.config import Config
 
 import visdial_repro
@@ -56,9 +57,7 @@ def _check(study: Study, names: list[str], outcome: Outcome) -> dict[str, list[R
             outcome.skipped[name] = str(error)
             continue
         ready[name] = [row for row, obstacle in obstacles.items() if not obstacle]
-        outcome.omitted |= {
-            f"{name} ({row.label}, {row.split})": why for row, why in obstacles.items() if why
-        }
+        outcome.omitted |= {f"{name} ({row.label}, {row.split})": why for row, why in obstacles.items() if why}
     return ready
 
 
@@ -66,9 +65,7 @@ def _list_runs(study: Study, rows: Iterable[Row]) -> None:
     """Say which runs are needed. A stale run raises here, before any training."""
     jobs = {run_name(job): (row, job) for row in rows for job in study.plan(row)[0]}
     done = {name: study.store.is_done(job) for name, (_, job) in jobs.items()}
-    say(
-        f"Runs: {len(jobs)} needed, {sum(done.values())} already done, {len(jobs) - sum(done.values())} to train"
-    )
+    say(f"Runs: {len(jobs)} needed, {sum(done.values())} already done, {len(jobs) - sum(done.values())} to train")
     for name, (row, job) in jobs.items():
         say(f"  {'done    ' if done[name] else 'to train'}  {name}  {row.recipe} (seed {job.recipe.seed})")
 
@@ -76,18 +73,14 @@ def _list_runs(study: Study, rows: Iterable[Row]) -> None:
 def report_notebook(name: str) -> Path:
     """The path of a target's notebook."""
     package = Path(visdial_repro.__file__).parent
-    folder = (
-        package / "_notebooks" if (package / "_notebooks").is_dir() else package.parent / "nbs" / "reports"
-    )
+    folder = package / "_notebooks" if (package / "_notebooks").is_dir() else package.parent / "nbs" / "reports"
     return folder / f"{name}.ipynb"
 
 
 def _execute(name: str, parameters: dict[str, Any], out: Path) -> None:
     with TemporaryDirectory() as folder:
         executed = Path(folder) / f"{name}.ipynb"
-        config = Config(
-            KernelManager={"transport": "ipc", "ip": f"{folder}/kernel"} if os.name == "posix" else {}
-        )
+        config = Config(KernelManager={"transport": "ipc", "ip": f"{folder}/kernel"} if os.name == "posix" else {})
         try:
             papermill.execute_notebook(
                 report_notebook(name),
@@ -101,6 +94,8 @@ def _execute(name: str, parameters: dict[str, Any], out: Path) -> None:
             if error.ename in ("InputError", "StaleRunError"):
                 raise InputError(error.evalue) from error
             raise
+        except DeadKernelError as error:
+            raise InputError("The notebook's kernel was killed, perhaps for lack of memory.") from error
         finally:
             if executed.exists():
                 write_bytes(out / executed.name, executed.read_bytes())
@@ -132,7 +127,5 @@ def replicate(targets: Iterable[str] = (), *, dry_run: bool = False, **options: 
             say(f"Skipping {name}. {error}")
         else:
             outcome.done.append(name)
-            say(
-                f"[{number}/{len(ready)}] Wrote {study.out / name}.* ({time.monotonic() - began:.0f} s so far)"
-            )
+            say(f"[{number}/{len(ready)}] Wrote {study.out / name}.* ({time.monotonic() - began:.0f} s so far)")
     return outcome

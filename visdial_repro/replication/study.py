@@ -13,7 +13,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from .targets import Row
 
 from ..base.errors import InputError
 from ..base.settings import load_settings
@@ -24,6 +23,7 @@ from ..engine.jobs import Job, check_split, prepare
 from ..engine.runs import RunStore, stored_scores
 from ..metrics.retrieval import RoundMetrics
 from .recipes import VARIANTS, get_profile, get_recipe
+from .targets import Row
 
 # %% ../../nbs/replication/04_study.ipynb #133caebc
 @dataclass(frozen=True, eq=False)
@@ -60,9 +60,7 @@ class Study:
         settings, self.profile, self.seeds = load_settings(), get_profile(profile), seeds
         self.changes = parse_settings([set] if isinstance(set, str) else set)
         if fixed := [key for key in self.changes if any(key in variant for variant in VARIANTS.values())]:
-            raise InputError(
-                f"{fixed[0]} tells a table's rows apart, so it cannot be set for them all. Use `train`."
-            )
+            raise InputError(f"{fixed[0]} tells a table's rows apart, so it cannot be set for them all. Use `train`.")
         if not (isinstance(seeds, int) and 1 <= seeds <= 100):
             raise InputError(f"seeds must be a whole number from 1 to 100, not {seeds}.")
         if retrain_stale and reuse_stale:
@@ -80,8 +78,14 @@ class Study:
         recipe = get_recipe(row.recipe, self.profile.name, **changes)
         count = self.seeds * (self.profile.ensemble if row.ensemble else 1)
         jobs = [self._prepare(recipe.set(seed=recipe.seed + number), self.data) for number in range(count)]
-        split = self.data.split(row.split, features=recipe.features, prefer=jobs[0].split.features.kind)
-        check_split(jobs[0].split.features.channels, split)
+        trained_with = jobs[0].split.features
+        split = self.data.split(row.split, features=recipe.features, prefer=trained_with.kind)
+        check_split(trained_with.channels, split)
+        if split.features.kind != trained_with.kind and not recipe.features:
+            raise InputError(
+                f"Training would use {trained_with.kind} features ({trained_with.path.name}), but {row.split} has only "
+                f"{split.features.kind} ones, likely from another detector. Choose with --set features=PATTERN."
+            )
         check_unseen(jobs[0].trained_on(), split, row.label)
         return jobs, split
 

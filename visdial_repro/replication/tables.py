@@ -11,8 +11,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import pandas as pd
-from .study import Result, Study, provenance
-from .targets import TARGETS, Row, published
 
 from ..base.cache import digest
 from ..base.errors import InputError, check_name
@@ -20,24 +18,18 @@ from ..base.files import read_json
 from ..metrics.bootstrap import intervals
 from ..metrics.retrieval import METRICS
 from ..metrics.submissions import write_submission
+from .study import Result, Study, provenance
+from .targets import TARGETS, Row, published
 
 # %% ../../nbs/replication/05_tables.ipynb #b450e4d9
 def measured(study: Study, result: Result) -> dict[str, Any]:
     """A result as a table's record: metrics, their 95% intervals, and where they came from."""
     row, metrics = result.row, result.metrics
-    record: dict[str, Any] = {
-        "source": "ours",
-        "method": row.label,
-        "data": study.data.name,
-        "split": row.split,
-    }
+    record: dict[str, Any] = {"source": "ours", "method": row.label, "data": study.data.name, "split": row.split}
     record |= metrics.means()
     for name, bounds in intervals(metrics).items():
         record[f"{name}_low"], record[f"{name}_high"] = bounds or (None, None)
-    seeds, runs = (
-        " ".join(str(job.recipe.seed) for job in result.jobs),
-        " ".join(run.name for run in result.runs),
-    )
+    seeds, runs = " ".join(str(job.recipe.seed) for job in result.jobs), " ".join(run.name for run in result.runs)
     return record | {"head": row.head, "profile": study.profile.name, "seeds": seeds, "runs": runs}
 
 # %% ../../nbs/replication/05_tables.ipynb #3408eeed
@@ -80,12 +72,11 @@ def make_table(study: Study, name: str, rows: Sequence[Row] | None = None) -> Ta
         raise InputError(f"No row of {name} can be computed. {next(iter(obstacles.values()), '')}")
     records = [measured(study, result) for result in results]
 
-    notes = provenance(
-        study, [result.split for result in results], [job for result in results for job in result.jobs]
-    )
+    notes = provenance(study, [result.split for result in results], [job for result in results for job in result.jobs])
     repeats = "one training of each model" if study.seeds == 1 else f"the mean of {study.seeds} trainings"
     notes.append(
-        f"Each figure is {repeats}. Its 95% interval resamples dialogs, and does not cover the variation between trainings."
+        f"Each result is from {repeats}. Its 95% interval resamples dialogs, "
+        "and does not cover the variation between trainings."
     )
     if any(result.row.ensemble for result in results):
         notes.append(f"An ensemble has {study.profile.ensemble} models; the paper's has 10.")
@@ -94,10 +85,6 @@ def make_table(study: Study, name: str, rows: Sequence[Row] | None = None) -> Ta
     for result, record in zip(results, records, strict=True):
         if result.row.split == "test":
             notes += _submit(study, result, record)
-    notes += [
-        f"Not computed: {row.label}, {row.split}. {obstacle}"
-        for row, obstacle in obstacles.items()
-        if obstacle
-    ]
+    notes += [f"Not computed: {row.label}, {row.split}. {obstacle}" for row, obstacle in obstacles.items() if obstacle]
     quoted = published(name).assign(source="published", data="VisDial")
     return Table(name, TARGETS[name].title, pd.DataFrame(records), quoted, notes)

@@ -38,9 +38,7 @@ class Target:
 # %% ../../nbs/replication/03_targets.ipynb #41132d23
 def history_rows(*, retrain: bool = False) -> tuple[Row, ...]:
     """Figure 3's points: from no history to all ten entries."""
-    return tuple(
-        Row(f"MVAN with {amount} entries", "mvan", history=amount, retrain=retrain) for amount in range(11)
-    )
+    return tuple(Row(f"MVAN with {amount} entries", "mvan", history=amount, retrain=retrain) for amount in range(11))
 
 
 _MVAN = Row("MVAN", "mvan")

@@ -1,0 +1,23 @@
+"""Settings shared by the tests and by the notebooks that nbval runs."""
+
+import os
+import tempfile
+
+from hypothesis import settings
+from nbval.plugin import IPyNbCell
+
+_cache = tempfile.TemporaryDirectory()
+os.environ["VISDIAL_REPRO_CACHE"] = _cache.name
+# Stored outputs and bit-exact comparisons are those of a CPU. VISDIAL_TEST_GPU=1 lets the tests see a GPU.
+if not os.environ.get("VISDIAL_TEST_GPU"):
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+settings.register_profile("quick", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("quick")
+
+
+def pytest_collection_modifyitems(items):
+    """Mark cleaned cells as run: nbdev-clean drops the counts that nbval looks for."""
+    for item in items:
+        if isinstance(item, IPyNbCell):
+            item.cell.execution_count = item.cell_num + 1

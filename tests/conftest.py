@@ -1,0 +1,20 @@
+import shutil
+
+import pytest
+
+from visdial_repro.data.toy_world import sample_data
+from visdial_repro.engine.training import train
+from visdial_repro.replication.recipes import get_recipe
+
+
+@pytest.fixture
+def data(tmp_path):
+    """A copy of the sample world that a test may alter."""
+    return shutil.copytree(sample_data().path, tmp_path / "my données")
+
+
+@pytest.fixture(scope="session")
+def model(tmp_path_factory):
+    """A model folder with all three heads."""
+    recipe = get_recipe("mvan-multitask", "smoke", max_steps=10, learning_rate=0.02)
+    return train(recipe, sample_data().path, tmp_path_factory.mktemp("model"))

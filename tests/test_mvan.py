@@ -1,0 +1,208 @@
+"""What may and may not change a round's scores."""
+
+import json
+import random
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from accelerate.utils import send_to_device
+from helpers import DENSE, VAL, blocks_of, edit_dialogs, edit_json, write_adaptive
+
+from visdial_repro.data.folder import DataFolder
+from visdial_repro.data.toy_world import sample_data
+from visdial_repro.data.words import END, START, UNKNOWN
+from visdial_repro.engine.evaluation import combine, score_split
+from visdial_repro.engine.hardware import autocast
+from visdial_repro.engine.jobs import prepare
+from visdial_repro.replication.recipes import VARIANTS, get_recipe
+
+ARCHITECTURES = [name for name in VARIANTS if name != "mvan-v0.9"]
+
+
+def fresh(name="mvan-multitask", **changes):
+    """An untrained model, with weights large enough that every input moves its scores."""
+    model = prepare(get_recipe(name, "smoke", hidden=16, **changes), sample_data()).starting_model()
+    for weight in model.parameters():
+        torch.nn.init.normal_(weight, std=0.3)
+    return model.eval()
+
+
+def scores(model, data, **options):
+    return score_split(model, DataFolder(data).split("val"), model.heads[-1], **options)
+
+
+def same(first, second):
+    np.testing.assert_allclose(first, second, atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_the_answer_and_the_future_are_invisible(name, data):
+    model = fresh(name)
+    before = scores(model, data).reshape(12, 10, 100)
+
+    def change(dialogs):
+        for dialog in dialogs:
+            for number, round_ in enumerate(dialog["dialog"][4:]):
+                round_["gt_index"] = (round_["gt_index"] + 1) % 100
+                round_["answer"] = round_["answer_options"][round_["gt_index"]]
+                round_["question"] = 0 if number else round_["question"]
+
+    edit_dialogs(data / VAL, change)
+    after = scores(model, data).reshape(12, 10, 100)
+    same(after[:, :5], before[:, :5])
+    assert np.abs(after[:, 5:] - before[:, 5:]).max() > 1e-3
+
+
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_the_caption_matters_exactly_when_there_is_history(name, data):
+    model = fresh(name)
+    before = scores(model, data)
+    edit_dialogs(data / VAL, lambda dialogs: [dialog.update(caption="red red red") for dialog in dialogs])
+    assert (np.abs(scores(model, data) - before).max() > 1e-4) == ("no-history" not in name)
+
+
+def test_limited_history_hides_only_the_older_rounds(data):
+    model = fresh(history=3)
+    before = scores(model, data)
+    edit_dialogs(data / VAL, lambda dialogs: dialogs[0]["dialog"][1].update(answer=0))
+    assert np.flatnonzero(np.abs(scores(model, data) - before).max(axis=1) > 1e-5).tolist() == [2, 3]
+
+
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_batch_size_is_invisible_with_uneven_dialogs_and_regions(name, data):
+    (data / DENSE).unlink()
+    blocks = blocks_of(DataFolder(data).split("val"))
+    write_adaptive(data, "val", {image: block[: 1 + image % 5] for image, block in blocks.items()})
+    (data / "features_val.h5").unlink()
+    edit_dialogs(
+        data / VAL,
+        lambda dialogs: [each.update(dialog=each["dialog"][: 1 + n % 7]) for n, each in enumerate(dialogs)],
+    )
+    model = fresh(name)
+    same(scores(model, data, batch_size=1), scores(model, data, batch_size=12))
+
+
+def test_regions_of_zeros_are_padding(data):
+    model, blocks = fresh(), blocks_of(DataFolder(data).split("val"))
+    before = scores(model, data)
+    (data / "features_val.h5").unlink()
+    write_adaptive(data, "val", {image: np.pad(block, ((0, image % 3), (0, 0))) for image, block in blocks.items()})
+    same(scores(model, data), before)
+
+
+def test_option_order_changes_neither_scores_nor_ties(data):
+    model, order = fresh(), random.Random(0).sample(range(100), 100)
+    (data / DENSE).unlink()
+    before, split = scores(model, data), DataFolder(data).split("val")
+
+    def shuffle(dialogs):
+        for round_ in (round_ for dialog in dialogs for round_ in dialog["dialog"]):
+            round_["answer_options"] = [round_["answer_options"][place] for place in order]
+            round_["gt_index"] = order.index(round_["gt_index"])
+
+    edit_dialogs(data / VAL, shuffle)
+    same(scores(model, data), before[:, order])
+    tied = [combine([np.zeros((120, 100))], each).ranks for each in (split, DataFolder(data).split("val"))]
+    assert np.array_equal(tied[1], tied[0][:, order])
+
+
+def test_a_test_style_round_scores_as_it_does_in_a_whole_dialog(data):
+    model = fresh()
+    before = scores(model, data)
+    (data / DENSE).unlink()
+
+    def cut(dialogs):
+        for number, dialog in enumerate(dialogs):
+            *earlier, last = dialog["dialog"][: 1 + number % 10]
+            dialog["dialog"] = [{key: each[key] for key in ("question", "answer")} for each in earlier]
+            dialog["dialog"].append({key: last[key] for key in ("question", "answer_options")})
+
+    edit_dialogs(data / VAL, cut)
+    same(scores(model, data), before[[10 * number + number % 10 for number in range(12)]])
+
+
+def test_length_limits_and_empty_texts(data):
+    def stretch(content):
+        content["data"]["questions"][:] = ["red " * 30] * len(content["data"]["questions"])
+        content["data"]["answers"][:3] = ["red " * 17, "red " * 18, ""]
+        content["data"]["dialogs"][0]["caption"], content["data"]["dialogs"][1]["caption"] = "red " * 50, ""
+        content["data"]["dialogs"][0]["dialog"][0]["answer"] = 1
+
+    edit_json(data / VAL, stretch)
+    model = fresh()
+    batcher, red = model.batcher(DataFolder(data).split("val")), model.vocabulary.index("red")
+    assert batcher.texts.options(np.arange(3)).tolist() == [
+        [START, *[red] * 17, END],
+        [START, *[red] * 18],
+        [START, END],
+    ]
+    history = batcher.texts.history(np.array([0, 1]), np.array([2, 1])).tolist()
+    assert history == [[red] * 39, [*[red] * 19, START, *[red] * 18, END], [UNKNOWN]]
+    assert batcher.continuations(np.array([[1, 2]])).targets.tolist() == [*[red] * 18, END, END]
+    assert np.isfinite(scores(model, data)).all()
+
+
+def test_options_with_equal_tokens_tie_exactly(data):
+    first, second = json.loads((data / VAL).read_text())["data"]["dialogs"][0]["dialog"][0]["answer_options"][:2]
+
+    def rename(content):
+        content["data"]["answers"][first], content["data"]["answers"][second] = "it is okapi", "it is quagga"
+
+    edit_json(data / VAL, rename)
+    model, val = fresh(), DataFolder(data).split("val")
+    for head in model.heads:
+        row = score_split(model, val, head)[0]
+        assert row[0] == row[1]
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_every_weight_in_use_gets_a_finite_gradient(name, precision):
+    model = fresh(name).train()
+    with autocast(precision, model.device):
+        losses = model.losses(model.batcher(sample_data().split("train"))(np.arange(30)))
+    sum(losses.values()).backward()
+    idle = [key for key, weight in model.named_parameters() if weight.grad is None]
+    assert bool(idle) == ("no-history" in name)
+    assert not [key for key in idle if key.startswith(("disc", "gen", "embedding")) or "_view" in key or "gate" in key]
+    assert all(weight.grad.isfinite().all() for weight in model.parameters() if weight.grad is not None)
+
+
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_a_step_stays_on_its_device(name):
+    """The meta device holds no values, so reading one back, or mixing in a CPU tensor, raises."""
+    model, train = fresh(name).train().to("meta"), sample_data().split("train")
+    losses = model.losses(send_to_device(model.batcher(train)(np.arange(3)), "meta"))
+    sum(losses.values()).backward()
+    assert model.embedding.weight.grad.is_meta
+    assert next(model.scores(train, [np.arange(3)], model.heads[-1])).shape == (3, 100)
+
+
+def test_bf16_scores_are_float32_and_close(data):
+    model = fresh()
+    rough = scores(model, data, precision="bf16")
+    assert rough.dtype == np.float32 and 0 < np.abs(rough - scores(model, data)).max() < 0.2
+
+
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_attention_of_every_variant(name):
+    attention = fresh(name).attention(sample_data().split("val"), np.array([3]))[0]
+    assert sum(attention.regions) == pytest.approx(1) and len(attention.regions) == 5
+    assert len(attention.history) == len(attention.history_words) == (0 if "no-history" in name else 4)
+    assert sum(weight for _, weight in attention.question) == pytest.approx(0 if "no-topic" in name else 1)
+
+
+def test_generation_takes_the_likeliest_first_word():
+    model, val = fresh(), sample_data().split("val")
+    model.gen.to_words.bias.data[model.vocabulary.index("red")] = 100
+    assert model.generate(val, np.array([0, 25])) == [" ".join(["red"] * 19)] * 2
+    model.gen.to_words.bias.data[[UNKNOWN, END]] = torch.tensor([300.0, 200.0])
+    assert model.generate(val, np.array([0])) == [""]
+
+
+def test_pictures_join_on_image_id():
+    model, val = fresh(), sample_data().split("val")
+    swapped = replace(val, dialogs=replace(val.dialogs, image_ids=np.roll(val.dialogs.image_ids, 1)))
+    assert np.abs(score_split(model, swapped) - score_split(model, val)).max() > 1e-3
