@@ -1,0 +1,25 @@
+"""What a release has written opens in every later one. Never regenerate a fixture: add one for each format."""
+
+import shutil
+
+import numpy as np
+from helpers import ROOT
+
+from visdial_repro.contract.recipe import Recipe
+from visdial_repro.data.folder import DataFolder
+from visdial_repro.engine.evaluation import evaluate
+from visdial_repro.engine.jobs import prepare
+from visdial_repro.engine.runs import RunStore
+from visdial_repro.mvan.config import MvanConfig
+from visdial_repro.mvan.model import Mvan
+
+
+def test_a_format_1_run_is_found_and_scores_as_it_did(tmp_path):
+    stored = shutil.copytree(ROOT / "tests/fixtures/format1", tmp_path / "stored")
+    config = MvanConfig(embedding=4, hidden=6, min_count=1, decoder="both")
+    job = prepare(Recipe(Mvan, config, max_steps=60, learning_rate=0.02), DataFolder(stored / "data"))
+    assert RunStore(stored / "runs").is_done(job)
+
+    (run,), (scores,) = stored.glob("runs/mvan-*"), stored.glob("runs/*/scores/*.npy")
+    result = evaluate(run, stored / "data", tmp_path / "result", head="joint")
+    np.testing.assert_allclose(result.scores, np.load(scores), atol=1e-5)
