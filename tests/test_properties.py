@@ -14,7 +14,7 @@ from visdial_repro.data.ragged import Ragged, join_rows
 from visdial_repro.data.words import split_words
 from visdial_repro.metrics.bootstrap import intervals
 from visdial_repro.metrics.retrieval import RoundMetrics, ndcg
-from visdial_repro.mvan.batches import visible_entries
+from visdial_repro.mvan.batches import option_copies, visible_entries
 
 rows = st.lists(st.integers(0, 3), max_size=5)
 limits = st.none() | st.integers(1, 6)
@@ -94,6 +94,16 @@ def test_visible_history(round_ids, limit):
     for round_id, row in zip(round_ids, visible_entries(np.array(round_ids), limit), strict=True):
         latest = list(range(1, round_id))[::-1][: None if limit is None else limit - 1]
         assert set(np.flatnonzero(row)) == {0, *latest}
+
+
+@given(st.lists(st.lists(st.integers(-1, 4), min_size=3, max_size=3), min_size=1), st.integers(1, 4))
+def test_option_copies(rows, uses):
+    options = np.array(rows)
+    answers, numbers, choices = option_copies(options, uses)
+    assert np.array_equal(np.where(choices >= 0, answers[choices], -1), options)
+    assert np.bincount(choices[choices >= 0], minlength=1).max() <= uses
+    assert len(set(zip(answers, numbers, strict=True))) == len(answers)
+    assert all((answers == each).sum() == math.ceil((options == each).sum() / uses) for each in range(1, 5))
 
 
 def test_intervals_cover_the_truth_95_times_in_100():

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['Texts', 'Sentences', 'sentences', 'visible_entries', 'History', 'Pictures', 'Context', 'Options', 'Continuations',
-           'Batch', 'MvanBatcher']
+           'Batch', 'option_copies', 'MvanBatcher']
 
 # %% ../../nbs/mvan/02_batches.ipynb #b7ec05d6
 from typing import NamedTuple
@@ -138,13 +138,23 @@ class Batch(NamedTuple):
     options: Options | None
     answers: Continuations | None
 
-
-def _distinct(options: Ints) -> tuple[Ints, Ints]:
-    """The distinct answers among `options`, and each option's place among them (-1 stays -1)."""
-    answers, places = np.unique(options.clip(0), return_inverse=True)
-    return answers, np.where(options >= 0, places.reshape(options.shape), -1)
-
 # %% ../../nbs/mvan/02_batches.ipynb #ad598dac
+_USES_OF_A_MASK = 8
+
+
+def option_copies(options: Ints, uses: int) -> tuple[Ints, Ints, Ints]:
+    """Share out (rounds, options) answers among copies that each serve at most `uses` of them.
+
+    Return each copy's answer, each copy's number, and the copy that each option gets (-1 stays -1).
+    """
+    answers = options.clip(0).ravel().astype(np.int64)
+    order, numbers = np.argsort(answers, kind="stable"), np.empty_like(answers)
+    numbers[order] = (np.arange(len(answers)) - np.searchsorted(answers[order], answers[order])) // uses
+    base = answers.max() + 1
+    copies, choices = np.unique(numbers * base + answers, return_inverse=True)
+    return copies % base, copies // base, np.where(options >= 0, choices.reshape(options.shape), -1)
+
+# %% ../../nbs/mvan/02_batches.ipynb #f20438cd
 class MvanBatcher:
     """Builds MVAN's inputs for any rounds of one split."""
 
@@ -172,12 +182,13 @@ class MvanBatcher:
         tree = prefix_tree(inputs, roots=np.arange(len(answers)).repeat(answers.shape[1]))
         return Continuations(tree, torch.from_numpy(targets.values), padding_for(targets.lengths))
 
+    def options(self, rounds: Ints) -> Options:
+        dialogs, masked = self.split.dialogs, self.config.layers > 1 and self.config.lstm_dropout > 0
+        answers, roots, choices = option_copies(dialogs.options[rounds], _USES_OF_A_MASK if masked else 2**62)
+        tree = prefix_tree(self.texts.options(answers), roots)
+        return Options(tree, torch.from_numpy(choices), torch.from_numpy(dialogs.target[rounds]).long())
+
     def __call__(self, rounds: Ints, rng: np.random.Generator | None = None) -> Batch:
-        dialogs, options, answers = self.split.dialogs, None, None
-        if self.config.decoder != "gen":
-            used, choices = _distinct(dialogs.options[rounds])
-            target = torch.from_numpy(dialogs.target[rounds]).long()
-            options = Options(prefix_tree(self.texts.options(used)), torch.from_numpy(choices), target)
-        if self.config.decoder != "disc":
-            answers = self.continuations(dialogs.answer[rounds, None])
+        options = None if self.config.decoder == "gen" else self.options(rounds)
+        answers = None if self.config.decoder == "disc" else self.continuations(self.split.dialogs.answer[rounds, None])
         return Batch(self.context(rounds), options, answers)

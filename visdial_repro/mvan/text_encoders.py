@@ -39,8 +39,8 @@ class TreeLstm(nn.Module):
         self.cells, self.dropout, self.hidden = _cells(config, 1), Dropout(config.lstm_dropout), config.hidden
 
     def forward(self, words: Tensor, tree: PrefixTree, start: Tensor | None = None) -> Tensor:
-        """The top layer's state at every node. All layers begin from `start`, or from zero at a single root."""
-        start = words.new_zeros(1, self.hidden) if start is None else start
+        """The top layer's state at every node. All layers begin from `start`, or from zero."""
+        start = words.new_zeros(len(tree.ends), self.hidden) if start is None else start
         for layer, cell in enumerate(self.cells):
             words = walk(cell, self.dropout(words) if layer else words, tree, start)
         return words
