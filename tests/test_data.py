@@ -231,3 +231,17 @@ def test_features_may_be_named_by_path(data, tmp_path):
 def test_a_file_that_the_user_has_open_can_be_read(data):
     with h5py.File(data / "features_val.h5") as file:
         assert np.array_equal(DataFolder(data).split("val").features[2000000].features, file["features"][0])
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [("image_features", np.ones((2, 3, 4))), ("pos_boxes", [0, 1, 2]), ("pos_boxes", [[0, 999]] * 12)],
+)
+def test_misshapen_features_are_named(name, value, data):
+    write_adaptive(data, "val", blocks_of(DataFolder(data).split("val")))
+    (data / "features_val.h5").unlink()
+    with h5py.File(data / "val_btmup_f.hdf5", "r+") as file:
+        del file[name]
+        file[name] = value
+    with pytest.raises(InputError, match=r"val_btmup_f\.hdf5"):
+        DataFolder(data).split("val")

@@ -69,8 +69,12 @@ class Features(ABC):
 def _reading(path: Path) -> Iterator[None]:
     try:
         yield
-    except (OSError, KeyError, IndexError) as error:
+    except InputError:
+        raise
+    except OSError as error:
         raise InputError(f"{path} is not a whole HDF5 feature file ({error}). It may be cut off.") from error
+    except (LookupError, TypeError, ValueError, AttributeError) as error:
+        raise InputError(f"{path} holds datasets of the wrong shape or type ({error}).") from error
 
 
 class _Hdf5(Features):
@@ -140,7 +144,7 @@ class AdaptiveFeatures(_Hdf5):
     def __init__(self, path: Path) -> None:
         super().__init__(path)
         index, self.rows = _image_index(path)
-        self._spans = self.datasets["pos_boxes"][:]  # (images, 2)
+        self._spans = self.datasets["pos_boxes"][:].astype(np.int64).reshape(-1, 2)  # (images, 2)
         total, self.channels = self.datasets["image_features"].shape
         if not all(0 <= row < len(self._spans) for row in self.rows.values()):
             raise InputError(f"{index} points outside the {len(self._spans)} images of {path.name}.")

@@ -95,7 +95,7 @@ class RunStore:
             )
         return reason is not None
 
-    def run(self, job: Job, label: str = "") -> Path:
+    def run(self, job: Job, label: str = "a model") -> Path:
         """The job's model folder, trained first if need be."""
         folder = self.path / run_name(job)
         lock = FileLock(self.path / f".{folder.name}.lock")
