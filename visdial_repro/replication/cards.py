@@ -69,7 +69,7 @@ def _draw_picture(axes: Axes, card: Card) -> None:
                 )
             )
             label = {"fc": "white", "ec": "none", "pad": 0.8, "alpha": 0.85}
-            axes.text(left, top, f"{weight:.2f}", size=7, va="top", bbox=label)
+            axes.text(left, top, f"{weight:.2f}", size=7, va="bottom" if top > size[1] / 10 else "top", bbox=label)
     elif card.weights:
         missing.append("these features have no boxes")
     axes.set(xlim=(0, size[0]), ylim=(size[1], 0), aspect="equal", anchor="N", xticks=[], yticks=[])
