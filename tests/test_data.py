@@ -245,3 +245,10 @@ def test_misshapen_features_are_named(name, value, data):
         file[name] = value
     with pytest.raises(InputError, match=r"val_btmup_f\.hdf5"):
         DataFolder(data).split("val")
+
+
+def test_a_train_subset_may_miss_the_dense_sample(data):
+    edit_json(
+        data / "visdial_1.0_train.json", lambda content: content["data"].update(dialogs=content["data"]["dialogs"][1:5])
+    )
+    assert len(DataFolder(data).split("train").labels.graded) == 0

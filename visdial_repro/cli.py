@@ -102,7 +102,8 @@ def _print_metrics(metrics: "RoundMetrics") -> None:
     from visdial_repro.metrics.retrieval import METRICS
 
     means, bounds = metrics.means(), intervals(metrics)
-    print(f"Valid ranks for {len(metrics.values):,} rounds of {len(set(metrics.image_ids)):,} dialogs")
+    rounds, dialogs, graded = len(metrics.values), len(set(metrics.image_ids)), (metrics["ndcg"] >= 0).sum()
+    print(f"Valid ranks for {rounds:,} rounds of {dialogs:,} dialogs; {graded:,} rounds have dense labels")
     if not any(bounds.values()):
         print("This split's labels are hidden: upload the rank file to EvalAI for its metrics.")
         return

@@ -130,7 +130,10 @@ class DataFolder:
         }
         paths = [path for path, splits in named.items() if split in (splits or ["val"])]
         dense = only_one(paths, "dense labels", lambda path: digest(*vars(read_labels(dialogs, path)).values()))
-        return read_labels(dialogs, dense)
+        labels = read_labels(dialogs, dense)
+        if dense and not len(labels.graded) and split != "train":  # only a sample of train is ever labelled
+            raise InputError(f"{dense} labels none of the {split} images. Does it belong to other dialogs?")
+        return labels
 
     def split(self, name: str, *, features: str | None = None, prefer: str | None = None) -> Split:
         """Open a split. `features` names the feature file; `prefer` is a kind of features."""

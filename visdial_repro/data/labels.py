@@ -59,8 +59,6 @@ def read_labels(dialogs: Dialogs, dense: Path | None = None) -> Labels:
             raise InputError(f"{where} is labelled twice, differently.")
         if record.gt_index is not None:
             target[round_] = record.gt_index
-    if dense and not grades:
-        raise InputError(f"{dense} labels none of this split's images. Does it belong to other dialogs?")
     graded = sorted(grades)
     relevance = np.array([grades[round_] for round_ in graded]).reshape(len(graded), width)
     return Labels(target, np.array(graded, np.int64), relevance)
