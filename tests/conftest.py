@@ -18,3 +18,10 @@ def model(tmp_path_factory):
     """A model folder with all three heads."""
     recipe = get_recipe("mvan-multitask", "smoke", max_steps=10, learning_rate=0.02)
     return train(recipe, sample_data().path, tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture(scope="session")
+def utc(tmp_path_factory):
+    """A UTC model folder with both heads."""
+    folder, recipe = tmp_path_factory.mktemp("utc"), get_recipe("utc", "smoke", max_steps=30, learning_rate=0.01)
+    return train(recipe, sample_data().path, folder / "model", runs=folder / "runs")

@@ -1,5 +1,6 @@
 """Small data folders to alter, and the command line as a user runs it."""
 
+import base64
 import json
 import pickle
 import subprocess
@@ -7,8 +8,12 @@ import sys
 from pathlib import Path
 
 import h5py
+import lmdb
 import numpy as np
 import pytest
+
+from visdial_repro.base.errors import InputError
+from visdial_repro.utc.starting_weights import bert_file
 
 ROOT = Path(__file__).parent.parent
 SHARED = ROOT.parent / "shared"
@@ -42,3 +47,26 @@ def write_adaptive(folder, split, blocks):
 
 def blocks_of(split):
     return {image: split.features[image].features for image in split.dialogs.image_ids.tolist()}
+
+
+def write_lmdb(path, regions, **extra):
+    """Write {image id: Regions} as visdial-bert does."""
+    with lmdb.open(str(path), map_size=2**28) as database, database.begin(write=True) as writing:
+        writing.put(b"keys", pickle.dumps([str(image).encode() for image in regions], protocol=2))
+        for image, each in regions.items():
+            arrays = {"features": each.features, "boxes": each.boxes, "cls_prob": each.classes}
+            record = {name: base64.b64encode(np.float32(array).tobytes()).decode() for name, array in arrays.items()}
+            record |= {
+                "image_w": str(int(each.size[0])),
+                "image_h": str(int(each.size[1])),
+                "num_boxes": str(len(each.boxes)),
+            }
+            writing.put(str(image).encode(), pickle.dumps(record | extra))
+
+
+def need_bert(name):
+    """Skip a test if the model hub cannot be reached."""
+    try:
+        bert_file(name, "vocab.txt")
+    except InputError as error:
+        pytest.skip(str(error))

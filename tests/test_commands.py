@@ -23,7 +23,7 @@ def project(tmp_path_factory):
     folder = tmp_path_factory.mktemp("a project é")
     (folder / "settings.ini").write_text("[visdial_repro]\nprofile = smoke\nreports = my reports\n")
     done = run("replicate", cwd=folder)
-    assert done.returncode == 0 and "10 to train" in done.stdout, done.stderr
+    assert done.returncode == 0 and "19 to train" in done.stdout, done.stderr
     return folder
 
 
@@ -157,7 +157,8 @@ def test_mistakes_give_one_message(arguments, message, tmp_path):
         ("cli", ["torch", "numpy"]),
         ("metrics.submissions", ["torch"]),
         ("mvan.model", ["nbdev", "papermill", "matplotlib", "torchvision", "visdial_repro.engine"]),
-        ("engine.runs", ["visdial_repro.mvan", "visdial_repro.replication"]),
+        ("utc.model", ["nbdev", "matplotlib", "transformers", "visdial_repro.engine", "visdial_repro.mvan"]),
+        ("engine.training", ["visdial_repro.mvan", "visdial_repro.utc", "visdial_repro.replication"]),
     ],
 )
 def test_imports_run_one_way(module, unwanted):

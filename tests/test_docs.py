@@ -30,5 +30,6 @@ def test_python(tmp_path, monkeypatch):
 
 
 def test_every_recipe_and_key_is_documented():
-    page = (ROOT / "docs/commands.md").read_text("utf-8")
-    assert not [name for name in [*VARIANTS, *get_recipe("mvan", "paper").settings()] if f"`{name}`" not in page]
+    page = (ROOT / "docs/recipes.md").read_text("utf-8")
+    keys = get_recipe("mvan", "paper").settings() | get_recipe("utc", "paper").settings()
+    assert not [name for name in [*VARIANTS, *keys] if f"`{name}`" not in page]

@@ -13,12 +13,14 @@ import torch
 from helpers import PROGRAM, edit_dialogs, edit_json, run
 
 from visdial_repro.base.errors import InputError
+from visdial_repro.contract.checkpoints import read_torch_file
 from visdial_repro.data.folder import DataFolder
 from visdial_repro.engine.evaluation import evaluate
-from visdial_repro.engine.jobs import prepare
-from visdial_repro.engine.model_folder import load_model, read_torch_file
-from visdial_repro.engine.runs import RunStore, StaleRunError, run_name
-from visdial_repro.engine.training import locked, train
+from visdial_repro.engine.jobs import prepare, run_name
+from visdial_repro.engine.loop import locked
+from visdial_repro.engine.model_folder import load_model
+from visdial_repro.engine.runs import RunStore, StaleRunError
+from visdial_repro.engine.training import train
 from visdial_repro.mvan.authors_checkpoint import authors_state
 from visdial_repro.mvan.config import MvanConfig
 from visdial_repro.mvan.model import Mvan
@@ -32,8 +34,20 @@ def weights(folder):
     return (folder / "model.safetensors").read_bytes()
 
 
-def test_a_killed_training_resumes_to_the_same_bits(data, tmp_path):
-    command = ["train", "mvan-multitask", "--profile", "smoke", "--data", data, "--set", "max_steps=40"]
+@pytest.mark.parametrize("recipe", ["mvan-multitask", "utc"])
+def test_a_killed_training_resumes_to_the_same_bits(recipe, data, tmp_path):
+    command = [
+        "train",
+        recipe,
+        "--runs",
+        tmp_path / "runs",
+        "--profile",
+        "smoke",
+        "--data",
+        data,
+        "--set",
+        "max_steps=40",
+    ]
     command += ["--set", "checkpoint_steps=3", "--out"]
     assert run(*command, tmp_path / "whole").returncode == 0
 

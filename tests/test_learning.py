@@ -1,8 +1,9 @@
-"""The toy profile's MVAN uses the picture and the history."""
+"""The toy profile's models use what they are given."""
 
 from dataclasses import replace
 
 import numpy as np
+import pytest
 
 from visdial_repro.data.toy_world import toy_world
 from visdial_repro.engine.evaluation import combine, score_split
@@ -12,18 +13,27 @@ from visdial_repro.replication.figures import has_pronoun
 from visdial_repro.replication.recipes import get_profile, get_recipe
 
 
-def test_it_uses_what_it_is_given(tmp_path):
-    data = toy_world(tmp_path / "toy", get_profile("toy").world)
-    model, val = train(get_recipe("mvan", "toy"), data.path, tmp_path / "model"), data.split("val")
+@pytest.fixture(scope="module")
+def toy(tmp_path_factory):
+    return toy_world(tmp_path_factory.mktemp("toy"), get_profile("toy").world)
 
-    def mrr(split, **changes):
-        return combine([score_split(load_model(model, **changes), split)], split).metrics["mrr"]
 
-    shuffled = replace(val, dialogs=replace(val.dialogs, image_ids=np.roll(val.dialogs.image_ids, 1)))
-    whole, pronoun = mrr(val), has_pronoun(val.dialogs)
-    costs = {
-        "pictures": (whole - mrr(shuffled)).mean(),
-        "history": (whole - mrr(val, history=0))[pronoun].mean(),
-    }
-    print(f"MRR {whole.mean():.1f}; points lost without each: {costs}")
-    assert min(costs.values()) >= 10
+def mrr(model, split, head="disc", **changes):
+    return combine([score_split(load_model(model, **changes), split, head)], split).metrics["mrr"]
+
+
+def shuffled(split):
+    return replace(split, dialogs=replace(split.dialogs, image_ids=np.roll(split.dialogs.image_ids, 1)))
+
+
+def test_mvan_uses_the_picture_and_the_history(toy, tmp_path):
+    model, val = train(get_recipe("mvan", "toy"), toy.path, tmp_path), toy.split("val")
+    whole = mrr(model, val)
+    assert (whole - mrr(model, shuffled(val))).mean() >= 10
+    assert (whole - mrr(model, val, history=0))[has_pronoun(val.dialogs)].mean() >= 10
+
+
+def test_both_heads_of_utc_use_the_picture(toy, tmp_path):
+    model, val = train(get_recipe("utc", "toy"), toy.path, tmp_path / "utc", runs=tmp_path), toy.split("val")
+    for head in ("disc", "gen"):
+        assert (mrr(model, val, head) - mrr(model, shuffled(val), head)).mean() >= 10

@@ -41,7 +41,7 @@ _ModelOut = Annotated[Path, Option(help="The model folder to write.")]
 @app.command("replicate")
 def replicate_command(
     targets: Annotated[
-        list[str] | None, Argument(help="A paper (mvan) or one target (mvan-table3). Default: all.")
+        list[str] | None, Argument(help="A paper (mvan, utc) or one target (utc-table4). Default: all.")
     ] = None,
     profile: _Profile = None,
     data: _Data = None,
@@ -69,11 +69,14 @@ def replicate_command(
 # %% ../nbs/cli.ipynb #9e376658
 @app.command("train")
 def train_command(
-    recipe: Annotated[str, Argument(help="Such as mvan or mvan-multitask, or your own as module:name.")],
+    recipe: Annotated[str, Argument(help="Such as mvan, mvan-multitask or utc, or your own as module:name.")],
     out: _ModelOut,
     profile: _Profile = None,
     data: _Data = None,
     changes: _Set = None,
+    runs: Annotated[
+        Path | None, Option(help="The run store, for a training that this one continues. Default: runs.")
+    ] = None,
 ) -> None:
     """Train one model. The same command again resumes it."""
     from visdial_repro.contract.recipe import parse_settings
@@ -81,20 +84,25 @@ def train_command(
     from visdial_repro.replication.recipes import get_profile, get_recipe
 
     chosen = get_recipe(recipe, profile, **parse_settings(changes or ()))
-    print(f"The model is in {train(chosen, get_profile(profile).data(data).path, out)}")
+    print(f"The model is in {train(chosen, get_profile(profile).data(data).path, out, runs=runs)}")
 
 
 @app.command("import")
 def import_command(
-    checkpoint: Annotated[Path, Argument(help="A checkpoint saved by the authors' MVAN code.")],
+    checkpoint: Annotated[Path, Argument(help="A checkpoint of MVAN's code, VisDial-BERT or ViLBERT.")],
     out: _ModelOut,
     config: Annotated[Path | None, Option(help="The authors' settings as JSON, if not the published ones.")] = None,
-    word_counts: Annotated[Path | None, Option(help="The word counts it was trained with. Default: beside it.")] = None,
+    word_counts: Annotated[
+        Path | None, Option(help="MVAN: the word counts it was trained with. Default: beside it.")
+    ] = None,
+    bert: Annotated[
+        str | None, Option(help="ViLBERT: the BERT whose vocabulary it has. Default: bert-base-uncased.")
+    ] = None,
 ) -> None:
     """Turn an authors' checkpoint into a model folder."""
     from visdial_repro.replication.importing import import_checkpoint
 
-    import_checkpoint(checkpoint, out, word_counts=word_counts, config=config)
+    import_checkpoint(checkpoint, out, word_counts=word_counts, config=config, bert=bert)
 
 # %% ../nbs/cli.ipynb #5936f773
 def _print_metrics(metrics: "RoundMetrics") -> None:

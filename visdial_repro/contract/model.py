@@ -7,7 +7,7 @@ __all__ = ['WeightedWords', 'Config', 'Batcher', 'Attention', 'DialogModel']
 
 # %% ../../nbs/contract/01_model.ipynb #47325b6f
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, Generic, Self, TypeVar
@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from ..base.errors import InputError
-from ..data.folder import DataFolder, Split
+from ..data.folder import DataFolder, Kinds, Split
 from ..data.ragged import Ints, Ragged
 
 # %% ../../nbs/contract/01_model.ipynb #99e10194
@@ -42,7 +42,7 @@ class DialogModel(nn.Module, ABC, Generic[Config]):
     """A model that the engine can train, store and evaluate."""
 
     config_type: ClassVar[type]
-    feature_kind: ClassVar[str | None] = None  # preferred when several feature files could serve
+    feature_kind: ClassVar[Kinds] = None  # preferred when several feature files could serve
     heads: tuple[str, ...] = ("disc",)  # the ways in which it can score options
 
     def __init__(self, config: Config, vocabulary: Sequence[str], channels: int) -> None:
@@ -50,14 +50,30 @@ class DialogModel(nn.Module, ABC, Generic[Config]):
         self.config, self.vocabulary, self.channels = config, list(vocabulary), channels
 
     @classmethod
+    def check(cls, config: Config, split: Split) -> None:
+        """Raise an `InputError` if the model cannot work on `split`."""
+
+    @classmethod
     def input_files(cls, config: Config, data: DataFolder) -> dict[str, Path]:
         """The files that `create` will read besides the train split, by role."""
+        return {}
+
+    @classmethod
+    def input_labels(cls, config: Config, train: Split) -> dict[str, str]:
+        """Fingerprints of the labels that training reads besides the true answers, by role."""
         return {}
 
     @classmethod
     @abstractmethod
     def create(cls, config: Config, train: Split, files: dict[str, Path]) -> Self:
         """A model with fresh weights, ready to be trained on `train`."""
+
+    @classmethod
+    def continuing(cls, earlier: "DialogModel[Config]", config: Config, train: Split) -> Self:
+        """A model that starts from an earlier one's weights, ready to be trained on `train`."""
+        model = cls(config, earlier.vocabulary, earlier.channels)
+        model.load_weights(earlier.state_dict(), "The starting model")
+        return model
 
     def examples(self, split: Split, rng: np.random.Generator) -> Ragged:
         """One epoch, shuffled. Each row is an example's rounds; by default, those of a dialog."""
@@ -82,9 +98,33 @@ class DialogModel(nn.Module, ABC, Generic[Config]):
         """Answer each round in the model's own words."""
         raise InputError(f"{type(self).__name__} cannot generate answers.")
 
-    def attention(self, split: Split, rounds: Ints) -> list[Attention]:
-        """Where the model looks in each round."""
+    def attention(self, split: Split, rounds: Ints, head: str | None = None) -> list[Attention]:
+        """Where the model looks in each round, when it answers with `head`."""
         raise InputError(f"{type(self).__name__} does not report its attention.")
+
+    def probe(self, split: Split) -> dict[str, Tensor]:
+        """A few numbers that depend on all of the model's code. By default, those of the first two dialogs."""
+        dialogs = split.dialogs
+        return self.probe_rounds(
+            split, dialogs.rounds_of(np.unique(dialogs.dialog[dialogs.ranked])[:2]).values, scored=split
+        )
+
+    def probe_rounds(self, split: Split, rounds: Ints, *, scored: Split) -> dict[str, Tensor]:
+        losses = self.losses(self.batcher(split)(rounds, np.random.default_rng(0)))
+        scores = {f"{head} scores": next(iter(self.scores(scored, [rounds], head)))[:, :10] for head in self.heads}
+        return {f"{name} loss": loss for name, loss in losses.items()} | scores
+
+    def check_head(self, head: str) -> None:
+        if head not in self.heads:
+            raise InputError(f"This model has no {head!r} head. It has: {', '.join(self.heads)}.")
+
+    def load_weights(self, weights: Mapping[str, Tensor], source: str) -> None:
+        try:
+            self.load_state_dict(weights)
+        except RuntimeError as error:
+            raise InputError(
+                f"{source} does not fit the model's settings: {str(error).splitlines()[1].strip()[:300]}"
+            ) from error
 
     def forward(self, batch: Any) -> dict[str, Tensor]:
         return self.losses(batch)

@@ -48,9 +48,8 @@ def score_split(
 
 
 def _check_model(model: DialogModel[Any], split: Split, head: str) -> None:
-    if head not in model.heads:
-        raise InputError(f"This model has no {head!r} head. It has: {', '.join(model.heads)}.")
-    check_split(model.channels, split)
+    model.check_head(head)
+    check_split(type(model), model.config, model.channels, split)
 
 # %% ../../nbs/engine/06_evaluation.ipynb #0e1763a6
 @dataclass(frozen=True, eq=False)

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['FORMAT_VERSION', 'MODEL_FILES', 'ModelCard', 'class_name', 'dialog_hashes', 'save_model', 'read_card',
-           'read_trained_on', 'load_model', 'read_torch_file']
+           'read_trained_on', 'model_class', 'load_model']
 
 # %% ../../nbs/engine/02_model_folder.ipynb #7a000c95
 import importlib
@@ -93,7 +93,8 @@ def read_trained_on(folder: Path) -> NDArray[np.uint64]:
         raise InputError(f"Cannot read {folder / 'trained_on.npy'}: it is missing or damaged.") from error
 
 
-def _model_class(name: str, folder: Path) -> type[DialogModel[Any]]:
+def model_class(name: str, folder: Path) -> type[DialogModel[Any]]:
+    """The class that a card names."""
     module, _, attribute = name.partition(":")
     if module.startswith("visdial_repro."):
         with suppress(ImportError):
@@ -110,28 +111,12 @@ def load_model(folder: Path | str, **changes: Any) -> DialogModel[Any]:
     """Load a model on the CPU, ready to evaluate. `changes` alter settings that need no other weights."""
     folder = Path(folder)
     card = read_card(folder)
-    model_class = _model_class(card.model, folder)
-    config = changed(model_class.config_type(), card.config | changes)
-    model = model_class(config, read_json(folder / "vocabulary.json", list[str], "a vocabulary"), card.channels)
+    kind = model_class(card.model, folder)
+    config = changed(kind.config_type(), card.config | changes)
+    model = kind(config, read_json(folder / "vocabulary.json", list[str], "a vocabulary"), card.channels)
     path = folder / "model.safetensors"
     try:
-        model.load_state_dict(safetensors.torch.load_file(path))
+        model.load_weights(safetensors.torch.load_file(path), str(path))
     except (OSError, safetensors.SafetensorError) as error:
         raise InputError(f"Cannot read {path}: {error}") from error
-    except RuntimeError as error:
-        raise InputError(
-            f"{path} does not fit the model's settings: {str(error).splitlines()[1].strip()[:300]}"
-        ) from error
     return model.eval()
-
-# %% ../../nbs/engine/02_model_folder.ipynb #0d4f0348
-def read_torch_file(path: Path) -> Any:
-    """Read a file written by `torch.save`, without running code from it."""
-    try:
-        return torch.load(path, map_location="cpu", weights_only=True)
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror or error}.") from error
-    except Exception as error:  # a damaged pickle can raise almost anything
-        raise InputError(
-            f"{path} is not a plain PyTorch checkpoint: it is cut off, damaged, or asks to run code."
-        ) from error

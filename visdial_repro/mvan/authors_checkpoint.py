@@ -87,9 +87,7 @@ def _config(state: Mapping[str, Tensor], settings: Mapping[str, Any]) -> MvanCon
 # %% ../../nbs/mvan/11_authors_checkpoint.ipynb #2bf9610b
 def _tidy(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
     only = "disc" if any("option_rnn" in name for name in state) else "gen"
-    state = {
-        re.sub(r"^decoder\.", f"{only}_decoder.", name.removeprefix("module.")): value for name, value in state.items()
-    }
+    state = {re.sub(r"^decoder\.", f"{only}_decoder.", name): value for name, value in state.items()}
     for name in ("disc_decoder.word_embed.weight", "gen_decoder.word_embed.weight"):
         if name in state and not torch.equal(state.pop(name), state["encoder.word_embed.weight"]):
             raise InputError(f"{name} differs from the encoder's embedding, but MVAN shares one table")

@@ -14,7 +14,7 @@ import msgspec
 from ..base.errors import InputError
 from ..contract.recipe import Share
 
-# %% ../../nbs/mvan/01_config.ipynb #d830117c
+# %% ../../nbs/mvan/01_config.ipynb #66935430
 Width = Annotated[int, msgspec.Meta(ge=1, le=8192)]
 
 

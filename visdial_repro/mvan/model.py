@@ -57,7 +57,7 @@ def _start_embedding(embedding: nn.Embedding, vocabulary: list[str], glove: Path
 class Mvan(DialogModel[MvanConfig]):
     """The Multi-View Attention Network."""
 
-    config_type, feature_kind = MvanConfig, "adaptive"
+    config_type, feature_kind = MvanConfig, ("adaptive", "starter")
 
     def __init__(self, config: MvanConfig, vocabulary: Sequence[str], channels: int) -> None:
         super().__init__(config, vocabulary, channels)
@@ -118,7 +118,7 @@ class Mvan(DialogModel[MvanConfig]):
         return [" ".join(self.vocabulary[word] for word in answer) for answer in answers]
 
     @torch.no_grad()
-    def attention(self, split: Split, rounds: Ints) -> list[Attention]:
+    def attention(self, split: Split, rounds: Ints, head: str | None = None) -> list[Attention]:
         batcher = self.batcher(split)
         contexts = (send_to_device(batcher.context(round_), self.device) for round_ in rounds[:, None])
         return [read_attention(each, self.encoder(each, self.embedding), self.vocabulary) for each in contexts]

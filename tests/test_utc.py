@@ -1,0 +1,247 @@
+"""UTC's inputs, losses and scores, against literal versions of them."""
+
+from dataclasses import replace
+from functools import cache
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import VAL, edit_dialogs
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from visdial_repro.data.folder import DataFolder
+from visdial_repro.data.ragged import Ragged
+from visdial_repro.data.toy_world import sample_data
+from visdial_repro.engine.evaluation import score_split
+from visdial_repro.engine.model_folder import load_model
+from visdial_repro.utc.config import TINY
+from visdial_repro.utc.decoder import answer_tree, log_likelihoods
+from visdial_repro.utc.generation import Cache
+from visdial_repro.utc.model import Utc
+from visdial_repro.utc.ranking import read_questions
+from visdial_repro.utc.sequences import HIDDEN, Sequences
+
+
+@cache
+def train_split():
+    return sample_data().split("train")
+
+
+def fresh(**changes):
+    torch.manual_seed(0)
+    return Utc.create(replace(TINY, **changes), train_split(), {}).eval()
+
+
+shared_model = cache(fresh)
+
+
+def literal_sequence(pieces, dialogs, round_, answer, limit, history):
+    def tokens(text):
+        return pieces.encode([text]).tolist()[0]
+
+    dialog = dialogs.dialog[round_]
+    caption = [] if history == 0 else tokens(dialogs.captions[dialog])
+    own = [caption, tokens(dialogs.questions[dialogs.question[round_]])]
+    own.append([pieces.mask] if answer == HIDDEN else tokens(dialogs.answers[answer]))
+    while sum(map(len, own)) + 4 > limit:
+        own = [part[: max(map(len, own)) - 1] for part in own]
+    earlier = []
+    for each in range(dialogs.starts[dialog], round_):
+        earlier += [tokens(dialogs.questions[dialogs.question[each]]), tokens(dialogs.answers[dialogs.answer[each]])]
+    most = len(earlier) if history is None else 2 * max(history - 1, 0)
+    while len(earlier) > most or 1 + sum(len(part) + 1 for part in own + earlier) > limit:
+        earlier = earlier[2:]
+    ids, segments = [pieces.cls], [1]
+    for turn, part in enumerate([own[0], *earlier, *own[1:]]):
+        ids += [*part, pieces.sep]
+        segments += [1 - turn % 2] * (len(part) + 1)
+    return ids, segments, len(own[2]) + 1
+
+
+@given(
+    st.lists(st.tuples(st.integers(0, 479), st.integers(HIDDEN, 100)), min_size=1, max_size=4),
+    st.integers(7, 100),
+    st.none() | st.integers(0, 11),
+)
+def test_sequences_are_the_literal_ones(pairs, limit, history):
+    dialogs, pieces, (rounds, answers) = train_split().dialogs, shared_model().pieces, np.array(pairs).T
+    sequences = Sequences(dialogs, pieces, replace(TINY, max_tokens=limit, history=history))
+    text = sequences.build(rounds, answers)
+    for number, pair in enumerate(pairs):
+        ids, segments, last = literal_sequence(pieces, dialogs, *pair, limit, history)
+        own = text.parts // 2 == number
+        assert (text.tokens[own].tolist(), text.segments[own].tolist()) == (ids, segments)
+        assert text.positions[own].tolist() == list(range(sequences.lengths(rounds, answers)[number]))
+        assert (text.parts[own] % 2).tolist() == [0] * (len(ids) - last) + [1] * last
+
+
+@settings(max_examples=25)
+@given(st.lists(st.lists(st.lists(st.integers(5, 7), max_size=4), min_size=1, max_size=5), min_size=1, max_size=3))
+@torch.no_grad()
+def test_a_tree_scores_as_the_cache_does_one_answer_at_a_time(options):
+    model, rounds = shared_model(), np.arange(len(options)) * 7
+    decoder, batcher = model.network.decoder, model.inputs(train_split())
+    owners, answers = zip(*[(place, each) for place, some in enumerate(options) for each in some], strict=True)
+    tree = answer_tree(Ragged.from_lists(answers), np.array(owners), model.pieces)
+    assert len(tree.tokens) == len({(o, *a[:n]) for o, a in zip(owners, answers, strict=True) for n in range(5)})
+    context = read_questions(model.network, batcher, rounds, batcher.gallery(rounds))
+    for owner, answer, total in zip(
+        owners, answers, log_likelihoods(decoder, decoder(context, tree), tree), strict=True
+    ):
+        steps = Cache(decoder, read_questions(model.network, batcher, rounds[[owner]], batcher.gallery(rounds)), 1)
+        pairs = zip([model.pieces.cls, *answer], [*answer, model.pieces.sep], strict=True)
+        alone = sum(steps.step(tokens=torch.tensor([[a]]), parents=torch.tensor([[0]]))[0, 0, b] for a, b in pairs)
+        torch.testing.assert_close(total, alone, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("changes", [{}, {"wrong_options": 3, "positive_in_denominator": True}, {"dense": True}])
+@torch.no_grad()
+def test_the_contrastive_terms_are_equations_5_and_6(changes):
+    model, split = fresh(**changes), train_split()
+    rounds = split.labels.graded[:3] if model.config.dense else np.array([3, 4, 25])
+    batch, network = model.batcher(split)(rounds, np.random.default_rng(0)), model.network
+    (text, pictures, *_), count = batch.candidates, batch.candidates.relevance.shape[1]
+
+    def means(text, pictures):
+        states = network.encoder(text, pictures)[0].states.split(text.padding.mask.sum(dim=1).tolist())
+        tokens = text.tokens.split([len(each) for each in states])
+        cuts = [int((each == model.pieces.sep).nonzero()[-2]) + 1 for each in tokens]
+        return [(each[:cut].mean(0), each[cut:].mean(0)) for each, cut in zip(states, cuts, strict=True)]
+
+    read, asked, totals = means(text, pictures), means(*batch.questions), [0, 0]
+    for i, round_ in enumerate(rounds[:, None]):
+        batcher = model.inputs(split)
+        alone = answer_tree(batcher.sequences.answers(split.dialogs.answer[round_]), np.zeros(1, int), model.pieces)
+        spoken = network.decoder(read_questions(network, batcher, round_, batcher.gallery(round_)), alone).mean(0)
+        keys = [k for k in range(3 * count) if not (model.config.dense and batch.candidates.relevance.flatten()[k])]
+        cases = [
+            (asked[i][0], [k for k in keys if k // count != i]),
+            (network.to_encoder(spoken), [k for k in keys if k != i * count]),
+        ]
+        for part, (positive, negatives) in enumerate(cases):
+            vectors = [positive, *(read[k][part] for k in negatives)]
+            above, *below = (torch.exp(F.cosine_similarity(read[i * count][part], each, 0) / 0.1) for each in vectors)
+            totals[part] -= torch.log(above / (sum(below) + above * model.config.positive_in_denominator)) / 3
+    losses = model.losses(batch)
+    torch.testing.assert_close([losses["context_contrast"], losses["answer_contrast"]], totals, atol=1e-4, rtol=0)
+
+
+def gradients(model, rounds):
+    torch.manual_seed(1)
+    losses = model.losses(model.batcher(train_split())(rounds, np.random.default_rng(0)))
+    wanted = losses if model.training else {name: loss for name, loss in losses.items() if "contrast" in name}
+    sum(wanted.values()).backward()
+    return {name: weight.grad for name, weight in model.named_parameters() if weight.grad is not None}
+
+
+def contrastive_gradients(rank, processes):
+    """The true answers alone are candidates here, so that no random draw differs between the processes."""
+    model = fresh(word_masking=0, region_masking=0)
+    object.__setattr__(model.config, "wrong_options", 0)
+    return gradients(model, np.arange(8, 16).reshape(processes, -1)[rank])
+
+
+def one_of_two(rank, folder):
+    torch.distributed.init_process_group("gloo", f"file://{folder}/group", rank=rank, world_size=2)
+    torch.save(contrastive_gradients(rank, 2), folder / f"{rank}.pt")
+    torch.distributed.barrier()
+    torch.distributed.destroy_process_group()
+
+
+def test_negatives_are_gathered_from_every_process(tmp_path):
+    torch.multiprocessing.spawn(one_of_two, (tmp_path,), nprocs=2)
+    first, second = (torch.load(tmp_path / f"{rank}.pt") for rank in (0, 1))
+    averaged = {name: (first[name] + second[name]) / 2 for name in first}
+    torch.testing.assert_close(averaged, contrastive_gradients(0, 1), atol=1e-4, rtol=1e-4)
+
+
+def test_checkpointing_keeps_less_and_changes_no_gradient():
+    results = []
+    for model in (fresh().train(), fresh(gradient_checkpointing=True).train()):
+        kept = []
+        with torch.autograd.graph.saved_tensors_hooks(lambda x, kept=kept: kept.append(x.numel()) or x, lambda x: x):
+            results.append((gradients(model, np.arange(20)), sum(kept)))
+    torch.testing.assert_close(results[0][0], results[1][0])
+    assert results[1][1] < results[0][1] / 3
+
+
+def test_a_lone_round_with_a_lone_option_has_finite_gradients():
+    split = train_split()
+    lone = replace(split.dialogs, option_counts=np.ones(480, int), target=np.zeros(480, int))
+    model = fresh()
+    losses = model.losses(model.batcher(replace(split, dialogs=lone))(np.array([0]), np.random.default_rng(0)))
+    sum(losses.values()).backward()
+    assert losses["context_contrast"] == losses["answer_contrast"] == 0
+    assert all(weight.grad.isfinite().all() for weight in model.parameters())
+
+
+def test_the_generative_pass_sees_nothing_of_the_answer_even_when_trimmed():
+    split, model, rounds = train_split(), fresh(max_tokens=30), np.arange(9, 480, 10)
+    longest = np.argmax([len(each.split()) for each in split.dialogs.answers])
+    options, answers = np.array(split.dialogs.options), np.array(split.dialogs.answer)
+    options[rounds, split.dialogs.target[rounds]] = answers[rounds] = longest
+    altered = replace(split, dialogs=replace(split.dialogs, options=options, answer=answers))
+    before, after = (model.batcher(each)(rounds, np.random.default_rng(0)) for each in (split, altered))
+    assert not torch.equal(before.answers.targets, after.answers.targets)
+    torch.testing.assert_close(before.questions.text, after.questions.text, rtol=0, atol=0)
+    assert before.questions.pictures.blanked is None
+
+
+@pytest.mark.parametrize("head", ["disc", "gen"])
+def test_scores_ignore_batching_order_and_later_rounds(head, utc, data):
+    model = load_model(utc)
+    before = score_split(model, DataFolder(data).split("val"), head).reshape(12, 10, 100)
+
+    def alter(dialogs):
+        for dialog in dialogs:
+            del dialog["dialog"][4:]
+            dialog["dialog"][3]["answer"] = 0
+            for round_ in dialog["dialog"]:
+                round_.update(answer_options=round_["answer_options"][::-1], gt_index=0)
+        del dialogs[0]["dialog"][0]["answer_options"][3:]
+
+    edit_dialogs(data / VAL, alter)
+    (data / "visdial_1.0_val_dense_annotations.json").unlink()
+    expected = before[:, :4, ::-1].reshape(48, 100).copy()
+    expected[0, 3:] = -np.inf
+    np.testing.assert_allclose(
+        score_split(model, DataFolder(data).split("val"), head, batch_size=5), expected, atol=1e-4
+    )
+
+
+@torch.no_grad()
+def test_odd_and_endless_text_is_scored():
+    split, model = train_split(), fresh(gen_score="mean")
+    answers = ["", "[SEP] 猫", *(f"{text} " * 300 for text in split.dialogs.answers[2:])]
+    captions = ["", "red " * 999, *split.dialogs.captions[2:]]
+    odd = replace(split, dialogs=replace(split.dialogs, answers=answers, captions=captions, fingerprint="odd"))
+    for head in model.heads:
+        assert next(model.scores(odd, [np.array([0, 19])], head)).isfinite().all()
+
+
+def test_a_wider_beam_is_no_worse_and_batching_changes_no_answer(utc):
+    val, rounds = sample_data().split("val"), np.arange(12)
+    greedy, wide = (load_model(utc, beams=beams) for beams in (1, 8))
+    assert wide.generate(val, rounds) == [wide.generate(val, each)[0] for each in rounds[:, None]]
+
+    @torch.no_grad()
+    def likelihood(answers):
+        batcher, decoder = wide.inputs(val), wide.network.decoder
+        tree = answer_tree(wide.pieces.encode(answers), rounds, wide.pieces)
+        context = read_questions(wide.network, batcher, rounds, batcher.gallery(rounds))
+        return log_likelihoods(decoder, decoder(context, tree), tree).sum()
+
+    assert likelihood(wide.generate(val, rounds)) >= likelihood(greedy.generate(val, rounds)) - 1e-4
+
+
+@pytest.mark.parametrize("dense", [False, True])
+def test_bf16_trains_and_scores_in_float32(dense):
+    model, split = fresh(dense=dense), train_split()
+    batch = model.batcher(split)(split.labels.graded[:2], np.random.default_rng(0))
+    with torch.autocast("cpu", torch.bfloat16):
+        losses, scores = model.losses(batch), [next(model.scores(split, [np.arange(2)], head)) for head in model.heads]
+    sum(losses.values()).backward()
+    torch.testing.assert_close(losses, model.losses(batch), atol=0.1, rtol=0.03)
+    assert [each.dtype for each in scores] == [torch.float32] * 2
