@@ -17,6 +17,7 @@ from visdial_repro.data.toy_world import World, toy_world
 from visdial_repro.data.words import SPECIAL_WORDS
 from visdial_repro.engine.evaluation import evaluate
 from visdial_repro.engine.jobs import prepare
+from visdial_repro.engine.training import train
 from visdial_repro.metrics.submissions import score
 from visdial_repro.replication.recipes import get_recipe
 
@@ -252,3 +253,67 @@ def test_a_train_subset_may_miss_the_dense_sample(data):
         data / "visdial_1.0_train.json", lambda content: content["data"].update(dialogs=content["data"]["dialogs"][1:5])
     )
     assert len(DataFolder(data).split("train").labels.graded) == 0
+
+
+def test_rank_files_as_users_save_them(model, data, tmp_path):
+    clean, ranks = evaluate(model, data, tmp_path).metrics.means(), json.loads((tmp_path / "ranks.json").read_text())
+    (tmp_path / "mes rangs é.txt").write_text(json.dumps(ranks[::-1], indent=1), "utf-8-sig", newline="\r\n")
+    with zipfile.ZipFile(tmp_path / "ranks.zip", "w") as archive:
+        archive.write(tmp_path / "mes rangs é.txt", "ranks/ranks.json")
+        archive.writestr("__MACOSX/ranks/._ranks.json", "junk")
+    assert [score(tmp_path / name, data).means() for name in ("mes rangs é.txt", "ranks.zip")] == [clean] * 2
+
+
+def test_glove_as_users_save_it(tmp_path):
+    (tmp_path / "é.txt").write_text("red 1 2 \nunk 9 9\n\nstar 3 4", "utf-8-sig", newline="\r\n")
+    with zipfile.ZipFile(tmp_path / "glove.6B.zip?dl=0", "w") as archive:
+        archive.write(tmp_path / "é.txt", "glove/glove.6B.2d.txt")
+        archive.writestr("__MACOSX/glove/._glove.6B.2d.txt", "junk")
+    for name in ("é.txt", "glove.6B.zip?dl=0"):
+        assert read_glove(tmp_path / name, [*SPECIAL_WORDS, "star", "red"], 2)[0][3:].tolist() == [
+            [9, 9],
+            [3, 4],
+            [1, 2],
+        ]
+
+
+def test_settings_as_users_save_them(tmp_path):
+    text = '# mine\n[visdial_repro]\n  data = "mes données 100%"  ; a comment\n  Profile: small \n'
+    (tmp_path / "settings.ini").write_text(text, "utf-8-sig", newline="\r\n")
+    assert (load_settings(tmp_path).data, load_settings(tmp_path).profile) == (tmp_path / "mes données 100%", "small")
+
+
+@pytest.mark.parametrize("recipe", ["mvan-multitask", "utc-dense"])
+def test_dialogs_with_other_counts_of_rounds_and_options(recipe, data, tmp_path):
+    def reshape(dialogs):
+        for number, dialog in enumerate(dialogs):
+            dialog["dialog"] = [dict(each) for each in (dialog["dialog"] * 2)[: 1 + number % 14]]
+            for round_ in dialog["dialog"]:
+                others = [each for each in round_["answer_options"] if each != round_["answer"]]
+                round_.update(answer_options=[*others[: 1 + number % 7], round_["answer"]], gt_index=1 + number % 7)
+
+    for split in ("train", "val"):
+        edit_dialogs(path := data / f"visdial_1.0_{split}.json", reshape)
+        dialogs = json.loads(path.read_text())["data"]["dialogs"]
+        grades = [[0.5] + [0] * each["dialog"][0]["gt_index"] for each in dialogs]
+        records = [
+            {"image_id": a["image_id"], "round_id": 1, "relevance": b} for a, b in zip(dialogs, grades, strict=True)
+        ]
+        (data / f"visdial_1.0_{split}_dense_annotations.json").write_text(json.dumps(records))
+    model = train(get_recipe(recipe, "smoke"), data, tmp_path / "model", runs=tmp_path)
+    for head in ("disc", "gen"):
+        means = evaluate(model, data, tmp_path, head=head).metrics.means()
+        ranks = [sorted(each["ranks"]) for each in json.loads((tmp_path / "ranks.json").read_text())]
+        assert ranks == [list(range(1, 3 + n % 7)) for n in range(12) for _ in range(1 + n)]
+        assert score(tmp_path / "ranks.json", data).means() == means and means["r@10"] == 100
+
+
+def test_training_on_val_labels_bars_val(utc, data, tmp_path):
+    model = train(get_recipe("utc-dense", "smoke", weights=str(utc), split="val"), data, tmp_path / "model")
+    with pytest.raises(InputError, match="trained on 12 of the 12 val"):
+        evaluate(model, data, tmp_path)
+
+
+def test_the_first_dialogs_score_as_they_do_among_all(model, data, tmp_path):
+    whole, first = (evaluate(model, data, tmp_path, first=count).metrics.values for count in (99, 3))
+    np.testing.assert_array_equal(first, whole[:30])

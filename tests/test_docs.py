@@ -16,7 +16,7 @@ def examples(page, language):
 
 def test_commands(tmp_path):
     shutil.copytree(ROOT / "nbs/reports", tmp_path / "nbs/reports")
-    for command in examples("commands.md", "sh"):
+    for command in examples("data.md", "sh") + examples("commands.md", "sh"):
         program, *arguments = shlex.split(command)
         done = subprocess.run([PROGRAM.with_name(program), *arguments], cwd=tmp_path, capture_output=True, text=True)
         assert done.returncode == 0, done.stderr

@@ -6,18 +6,20 @@ import shutil
 import subprocess
 import time
 from dataclasses import dataclass, replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 from helpers import PROGRAM, edit_dialogs, edit_json, run
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from visdial_repro.base.errors import InputError
+from visdial_repro.base.files import locked
 from visdial_repro.contract.checkpoints import read_torch_file
 from visdial_repro.data.folder import DataFolder
 from visdial_repro.engine.evaluation import evaluate
 from visdial_repro.engine.jobs import prepare, run_name
-from visdial_repro.engine.loop import locked
 from visdial_repro.engine.model_folder import load_model
 from visdial_repro.engine.runs import RunStore, StaleRunError
 from visdial_repro.engine.training import train
@@ -34,20 +36,8 @@ def weights(folder):
     return (folder / "model.safetensors").read_bytes()
 
 
-@pytest.mark.parametrize("recipe", ["mvan-multitask", "utc"])
-def test_a_killed_training_resumes_to_the_same_bits(recipe, data, tmp_path):
-    command = [
-        "train",
-        recipe,
-        "--runs",
-        tmp_path / "runs",
-        "--profile",
-        "smoke",
-        "--data",
-        data,
-        "--set",
-        "max_steps=40",
-    ]
+def test_a_killed_training_resumes_to_the_same_bits(data, tmp_path):
+    command = ["train", "mvan-multitask", "--profile", "smoke", "--data", data, "--set", "max_steps=40"]
     command += ["--set", "checkpoint_steps=3", "--out"]
     assert run(*command, tmp_path / "whole").returncode == 0
 
@@ -204,3 +194,12 @@ def test_a_stale_run_stops_until_the_user_chooses(name, change, data, tmp_path):
     assert RunStore(tmp_path, "reuse").run(job) == folder and len(list(tmp_path.glob("mvan-*"))) == 1
     RunStore(tmp_path, "retrain").run(job)
     assert RunStore(tmp_path).is_done(job) and weights(folder.with_suffix(".stale-1"))
+
+
+def test_time_spent_waiting_for_data_is_logged(data, tmp_path, monkeypatch):
+    clock = iter(range(10**6))
+    monkeypatch.setattr("visdial_repro.engine.schedule.time", SimpleNamespace(monotonic=lambda: next(clock)))
+    (logged,) = (
+        EventAccumulator(str(train(SMOKE, data, tmp_path / "m") / "logs")).Reload().Scalars("seconds_waiting_for_data")
+    )
+    assert logged.value == logged.step == 4

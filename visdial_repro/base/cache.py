@@ -59,7 +59,9 @@ def save_array(path: Path, array: NDArray[Any]) -> None:
 
 
 def cached(key: str, compute: Callable[[], dict[str, Any]]) -> dict[str, Any]:
-    """Return `compute()`, from the cache if `key` is there. Values are arrays or JSON-like."""
+    """Return `compute()`, from the cache if `key` is there. Values are arrays or JSON-like. "" is never stored."""
+    if not key:
+        return compute()
     folder = load_settings().cache / key
 
     def load() -> dict[str, Any]:

@@ -17,7 +17,8 @@ import torch
 from torch import Tensor, nn
 
 from ..base.errors import InputError
-from ..data.folder import DataFolder, Kinds, Split
+from ..data.folder import DataFolder, Split
+from ..data.layouts import Kinds
 from ..data.ragged import Ints, Ragged
 
 # %% ../../nbs/contract/01_model.ipynb #99e10194

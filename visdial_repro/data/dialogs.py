@@ -6,7 +6,7 @@
 __all__ = ['MAX_ROUNDS', 'MAX_OPTIONS', 'Index', 'ImageId', 'Dialogs', 'read_dialogs']
 
 # %% ../../nbs/data/02_dialogs.ipynb #660e2262
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Annotated, Any
@@ -17,6 +17,7 @@ import numpy as np
 from ..base.cache import cached, digest, file_fingerprint
 from ..base.errors import InputError
 from ..base.files import read_json
+from ..base.progress import say
 from .ragged import Ints, Ragged, ranges
 
 # %% ../../nbs/data/02_dialogs.ipynb #9e48a471
@@ -62,7 +63,7 @@ class Dialogs:
     captions: list[str]
     questions: list[str]
     answers: list[str]
-    fingerprint: str  # of the content, however the file was packed or indented
+    fingerprint: str  # of the content, however the file was packed; empty if nothing may be cached
 
     def __len__(self) -> int:
         return len(self.image_ids)
@@ -86,6 +87,13 @@ class Dialogs:
         """The rounds with options in each of `dialogs`."""
         first, last = np.searchsorted(self.ranked, [self.starts[dialogs], self.starts[dialogs + 1]])
         return Ragged.from_lengths(self.ranked[ranges(first, last - first)], last - first)
+
+    def first(self, count: int) -> "Dialogs":
+        """Only the first `count` dialogs."""
+        starts, by_round = self.starts[: count + 1], ("question", "answer", "options", "option_counts", "target")
+        rounds = {name: getattr(self, name)[: starts[-1]] for name in by_round}
+        own: dict[str, Any] = {"image_ids": self.image_ids[:count], "starts": starts, "captions": self.captions[:count]}
+        return replace(self, **own, **rounds, fingerprint=digest(self.fingerprint, count))
 
     def describe(self, round_: int) -> str:
         """Name a round as a user would look for it."""
@@ -121,6 +129,8 @@ def _flatten(dialog: _Dialog, data: _Data, path: Path) -> Ints:
 
 # %% ../../nbs/data/02_dialogs.ipynb #0c0e9f34
 def _parse(path: Path) -> dict[str, Any]:
+    if path.stat().st_size > 10**8:
+        say(f"Parsing {path.name}; this happens once.")
     data = read_json(path, _File, "VisDial dialogs").data
     decoder = msgspec.json.Decoder(_Dialog, strict=False)
     captions: dict[int, str] = {}

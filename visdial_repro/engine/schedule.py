@@ -6,6 +6,7 @@
 __all__ = ['learning_rate', 'Steps']
 
 # %% ../../nbs/engine/03_schedule.ipynb #17f10eb1
+import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -38,6 +39,7 @@ class Steps:
     def __init__(self, recipe: Recipe, model: DialogModel[Any], split: Split) -> None:
         self.seed, self.model, self.split, self.batcher = recipe.seed, model, split, model.batcher(split)
         self._shuffle(0)
+        self.waited = 0.0  # seconds for which the model stood idle
         self.batch_size = min(recipe.batch_size, len(self.examples))
         self.per_epoch = len(self.examples) // self.batch_size
         self.total = recipe.max_steps or recipe.epochs * self.per_epoch
@@ -60,5 +62,7 @@ class Steps:
         with ThreadPoolExecutor(1) as helper:
             coming = helper.submit(self.__getitem__, start)
             for step in range(start, self.total):
+                asked = time.monotonic()
                 batch, coming = coming.result(), helper.submit(self.__getitem__, step + 1)
+                self.waited += time.monotonic() - asked
                 yield send_to_device(batch, device)

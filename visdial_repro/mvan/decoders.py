@@ -87,7 +87,7 @@ def greedy_answers(
             states[layer] = cell(inputs, states[layer])
             inputs = states[layer][0]
         logits = decoder.to_words(inputs)
-        logits[:, [PAD, START, UNKNOWN]] = -torch.inf
+        logits[:, [PAD, START, UNKNOWN] + [END] * (len(spoken) == 1)] = -torch.inf  # never an empty answer
         spoken.append(logits.argmax(dim=1))
     rows = torch.stack(spoken[1:], dim=1).tolist()
     return [row[: [*row, END].index(END)] for row in rows]

@@ -15,10 +15,9 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
-from PIL import Image
 
-from ..base.errors import InputError
 from ..data.features import Regions
+from ..data.pictures import open_picture
 
 # %% ../../nbs/replication/09_cards.ipynb #c2f46420
 @dataclass(frozen=True)
@@ -50,11 +49,7 @@ def draw_picture(axes: Axes, card: Card) -> None:
     """Draw a card's picture and its strongest regions."""
     boxes, size, missing = card.regions.boxes, card.regions.size, []
     if card.picture:
-        try:
-            with Image.open(card.picture) as file:
-                picture = file.convert("RGB")
-        except OSError as error:
-            raise InputError(f"Cannot read the picture {card.picture}: {error}.") from error
+        picture = open_picture(card.picture)
         size = size or picture.size
         axes.imshow(picture, extent=(0, size[0], size[1], 0))
     else:

@@ -13,13 +13,12 @@ from torch import Tensor
 
 from ..base.cache import file_fingerprint
 from ..base.errors import InputError
-from ..base.files import read_json
+from ..base.files import locked, read_json
 from ..base.progress import say
 from ..contract.checkpoints import read_state
 from ..contract.recipe import changed
 from ..data.folder import DataFolder, only_one
 from ..data.words import read_word_counts
-from ..engine.loop import locked
 from ..engine.model_folder import MODEL_FILES, read_card, save_model
 from ..mvan.authors_checkpoint import from_authors
 from ..mvan.model import Mvan

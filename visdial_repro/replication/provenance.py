@@ -53,9 +53,11 @@ def provenance(study: Study, splits: Sequence[Split], jobs: Sequence[Job] = ()) 
         )
         features = jobs[0].split.features
         notes.append(f"Profile: {study.profile.name}{changes}. Training seeds: {seeds}.")
-        notes.append(
-            f"Features: {features.kind} layout, {features.channels} channels."
-            + f" Other inputs: {files}." * bool(files)
+        about = (
+            features.extraction.caution
+            if features.extraction
+            else f"Features: {features.kind} layout, {features.channels} channels."
         )
+        notes.append(about + f" Other inputs: {files}." * bool(files))
         notes += dict.fromkeys(origin for job in jobs for origin in _origins(job))
     return notes

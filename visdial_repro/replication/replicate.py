@@ -16,6 +16,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 import papermill
+from jupyter_client.manager import AsyncKernelManager
 from nbclient.exceptions import DeadKernelError
 from traitlets.config import Config
 
@@ -83,6 +84,13 @@ def report_notebook(name: str) -> Path:
 
 
 def _execute(name: str, parameters: dict[str, Any], out: Path) -> None:
+    kernels: list[Any] = []
+
+    class Watched(AsyncKernelManager):
+        def __init__(self, **settings: Any) -> None:
+            super().__init__(**settings)
+            kernels.append(self)
+
     with TemporaryDirectory() as folder:
         executed = Path(folder) / f"{name}.ipynb"
         config = Config(KernelManager={"transport": "ipc", "ip": f"{folder}/kernel"} if os.name == "posix" else {})
@@ -93,6 +101,7 @@ def _execute(name: str, parameters: dict[str, Any], out: Path) -> None:
                 parameters,
                 progress_bar=False,
                 config=config,
+                kernel_manager_class=Watched,
                 extra_arguments=["--log-level=CRITICAL"],
             )
         except papermill.PapermillExecutionError as error:
@@ -102,6 +111,9 @@ def _execute(name: str, parameters: dict[str, Any], out: Path) -> None:
         except DeadKernelError as error:
             raise InputError("The notebook's kernel was killed, perhaps for lack of memory.") from error
         finally:
+            for process in filter(None, (kernel.provisioner and kernel.provisioner.process for kernel in kernels)):
+                process.kill()  # papermill loses hold of a kernel that Ctrl-C catches while it starts
+                process.wait()
             if executed.exists():
                 write_bytes(out / executed.name, executed.read_bytes())
 

@@ -87,9 +87,7 @@ def regions_figure(data: DataFolder, columns: Mapping[str, Result], rounds: Ints
     looks = {
         name: load_model(each.runs[0]).attention(each.split, rounds, each.row.head) for name, each in columns.items()
     }
-    figure, panels = plt.subplots(
-        *shape, figsize=(2.6 * shape[1], 2.75 * shape[0]), squeeze=False, layout="constrained"
-    )
+    figure, panels = plt.subplots(*shape, figsize=(2.6 * shape[1], 3.1 * shape[0]), squeeze=False, layout="constrained")
     for number, (round_, row) in enumerate(zip(rounds, panels, strict=True)):
         image, target = int(dialogs.image_ids[dialogs.dialog[round_]]), split.labels.target[round_]
         options = [dialogs.answers[each] for each in dialogs.options[round_]]

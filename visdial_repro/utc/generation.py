@@ -52,7 +52,9 @@ def beam_search(
     not_sep = torch.arange(len(pieces.vocabulary), device=tokens.device) != pieces.sep
     while not (ended := tokens == pieces.sep)[:, 0].all():
         gains = cache.step(tokens=tokens, parents=parents).masked_fill(ended[..., None], 0)
-        gains[..., [pieces.pad, pieces.unknown, pieces.cls, pieces.mask]] = -torch.inf
+        gains[
+            ..., [pieces.pad, pieces.unknown, pieces.cls, pieces.mask] + [pieces.sep] * (cache.depth == 1)
+        ] = -torch.inf
         gains.masked_fill_((ended | (cache.depth > longest))[..., None] & not_sep, -torch.inf)
         totals, best = (totals[..., None] + gains).flatten(1).topk(beams)
         parents, tokens = best // len(not_sep), best % len(not_sep)

@@ -31,7 +31,7 @@ def read_located(features: Features, image_id: int) -> tuple[Regions, Floats]:
     if regions.boxes is None:
         raise InputError(
             f"{features.path.name} has no boxes, and UTC needs to know where each region is. Use visdial-bert's LMDB, "
-            "DAN's *_btmup_f.hdf5 files, or an HDF5 file with a `boxes` dataset."
+            "DAN's *_btmup_f.hdf5 files or a bottom-up TSV, or make features with `visdial-repro extract`."
         )
     return regions, locations(regions.boxes, regions.size)
 

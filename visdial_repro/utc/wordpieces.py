@@ -60,4 +60,9 @@ def tokenise_split(dialogs: Dialogs, pieces: WordPieces) -> Ragged:
         rows = pieces.encode([*dialogs.answers, *dialogs.questions, *dialogs.captions])
         return dict(vars(Ragged.from_lengths(np.append(rows.values, pieces.mask), np.append(rows.lengths, 1))))
 
-    return Ragged(**cached(f"pieces-1-{digest(dialogs.fingerprint, pieces.vocabulary, pieces.lowercase)}", tokenise))
+    return Ragged(
+        **cached(
+            dialogs.fingerprint and f"pieces-1-{digest(dialogs.fingerprint, pieces.vocabulary, pieces.lowercase)}",
+            tokenise,
+        )
+    )
