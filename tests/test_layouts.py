@@ -190,3 +190,10 @@ def test_the_real_tsvs(name, count, image, size):
     features = open_features(SHARED / "data/features" / name)
     assert (len(features.rows), features[image].size, features[image].features.shape) == (count, size, (36, 2048))
     assert all((features[each].boxes[:, 2:] <= features[each].size).all() for each in features.rows)
+
+
+@pytest.mark.parametrize("spelling", ["2,000,011", "2000011.0", "2 000 011", "2.000011E+06"])
+def test_an_id_that_a_spreadsheet_rewrote_is_refused(spelling, data, regions):
+    (data / "val.tsv").write_text("".join(rows(regions, 6)).replace("2000011", spelling, 1))
+    with pytest.raises(InputError, match=r"line 1, .* is neither an image id"):
+        open_features(data / "val.tsv")

@@ -18,7 +18,7 @@ from visdial_repro.engine.hardware import autocast
 from visdial_repro.engine.jobs import prepare
 from visdial_repro.replication.recipes import VARIANTS, get_recipe
 
-ARCHITECTURES = [name for name in VARIANTS if name != "mvan-v0.9"]
+ARCHITECTURES = [name for name in VARIANTS if name.startswith("mvan") and name != "mvan-v0.9"]
 
 
 def fresh(name="mvan-multitask", **changes):
@@ -199,7 +199,7 @@ def test_generation_takes_the_likeliest_first_word():
     model.gen.to_words.bias.data[model.vocabulary.index("red")] = 100
     assert model.generate(val, np.array([0, 25])) == [" ".join(["red"] * 19)] * 2
     model.gen.to_words.bias.data[[UNKNOWN, END]] = torch.tensor([300.0, 200.0])
-    assert model.generate(val, np.array([0])) == [""]
+    assert model.generate(val, np.array([0])) == ["red"]  # never unknown, and never nothing
 
 
 def test_pictures_join_on_image_id():

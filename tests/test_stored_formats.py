@@ -1,6 +1,7 @@
 """What a release has written opens in every later one. Never regenerate a fixture: add one for each format."""
 
 import shutil
+from dataclasses import replace
 
 import numpy as np
 from helpers import ROOT
@@ -12,6 +13,8 @@ from visdial_repro.engine.jobs import prepare
 from visdial_repro.engine.runs import RunStore
 from visdial_repro.mvan.config import MvanConfig
 from visdial_repro.mvan.model import Mvan
+from visdial_repro.utc.config import TINY
+from visdial_repro.utc.model import Utc
 
 
 def test_a_format_1_run_is_found_and_scores_as_it_did(tmp_path):
@@ -23,3 +26,19 @@ def test_a_format_1_run_is_found_and_scores_as_it_did(tmp_path):
     (run,), (scores,) = stored.glob("runs/mvan-*"), stored.glob("runs/*/scores/*.npy")
     result = evaluate(run, stored / "data", tmp_path / "result", head="joint")
     np.testing.assert_allclose(result.scores, np.load(scores), atol=1e-5)
+
+
+def test_a_format_1_utc_run_and_its_extracted_features(tmp_path):
+    stored = shutil.copytree(ROOT / "tests/fixtures/format1-utc", tmp_path / "stored")
+    job = prepare(
+        Recipe(Utc, replace(TINY, positions=24, max_tokens=24), max_steps=40, learning_rate=0.01),
+        DataFolder(stored / "data"),
+    )
+    assert job.split.features.extraction.grid == 2 and RunStore(stored / "runs").is_done(job)
+
+    (run,) = stored.glob("runs/utc-*")
+    for head in ("disc", "gen"):
+        (scores,) = run.glob(f"scores/val-{head}-*.npy")
+        np.testing.assert_allclose(
+            evaluate(run, stored / "data", tmp_path, head=head).scores, np.load(scores), atol=1e-4
+        )

@@ -1,12 +1,15 @@
 """UTC's inputs, losses and scores, against literal versions of them."""
 
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import cache
+from unittest.mock import patch
 
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from accelerate.utils import send_to_device
 from helpers import VAL, edit_dialogs
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -245,3 +248,26 @@ def test_bf16_trains_and_scores_in_float32(dense):
     sum(losses.values()).backward()
     torch.testing.assert_close(losses, model.losses(batch), atol=0.1, rtol=0.03)
     assert [each.dtype for each in scores] == [torch.float32] * 2
+
+
+@pytest.mark.parametrize("changes", [{}, {"dense": True, "gradient_checkpointing": True}])
+def test_a_step_stays_on_its_device(changes):
+    """The meta device holds no values, so reading one back, or mixing in a CPU tensor, raises."""
+    model, split = fresh(**changes).train().to("meta"), train_split()
+    batch = model.batcher(split)(split.labels.graded[:2], np.random.default_rng(0))
+    with patch("torch.autocast", lambda *_, **__: nullcontext()):  # which the meta device lacks
+        sum(model.losses(send_to_device(batch, "meta")).values()).backward()
+        scores = [next(model.eval().scores(split, [np.arange(3)], head)) for head in model.heads]
+    assert all(each.is_meta and each.shape == (3, 100) for each in scores)
+
+
+@pytest.mark.parametrize("head", ["disc", "gen"])
+def test_every_earlier_round_counts_unless_the_history_is_limited(head):
+    split, last = train_split(), [np.array([9])]
+    for history, seen in ((None, range(9)), (3, [7, 8])):
+        model, moved = fresh(history=history), []
+        for round_ in range(9):
+            answers = np.where(np.arange(480) == round_, 0, split.dialogs.answer)
+            altered = replace(split, dialogs=replace(split.dialogs, answer=answers))
+            moved.append(not torch.equal(*(next(model.scores(each, last, head)) for each in (split, altered))))
+        assert np.flatnonzero(moved).tolist() == list(seen)

@@ -348,6 +348,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                            'visdial_repro/data/tsv_features.py'),
                                                  'visdial_repro.data.tsv_features.TsvFeatures._read': ( 'data/tsv_features.html#tsvfeatures._read',
                                                                                                         'visdial_repro/data/tsv_features.py'),
+                                                 'visdial_repro.data.tsv_features._image_id': ( 'data/tsv_features.html#_image_id',
+                                                                                                'visdial_repro/data/tsv_features.py'),
                                                  'visdial_repro.data.tsv_features._index': ( 'data/tsv_features.html#_index',
                                                                                              'visdial_repro/data/tsv_features.py'),
                                                  'visdial_repro.data.tsv_features._record': ( 'data/tsv_features.html#_record',

@@ -75,7 +75,7 @@ def reading_download(path: Path) -> Iterator[None]:
     """Turn the errors of reading a file or a zip into ones that name it."""
     try:
         yield
-    except (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError) as error:
+    except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError) as error:
         raise InputError(f"{path} is not a readable zip ({error}). Download it again.") from error
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror or error}.") from error

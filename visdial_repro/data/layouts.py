@@ -88,7 +88,7 @@ def choose_features(paths: Sequence[Path], images: set[int], split: str, prefer:
             or [file for file in whole if same_detector(file.kind, kind)]
             or whole
         )
-    if len(whole) > 1 and len({file.fingerprint() for file in whole}) > 1:
+    if any(file.rows != whole[0].rows or file.fingerprint() != whole[0].fingerprint() for file in whole[1:]):
         raise InputError(
             f"{' and '.join(file.path.name for file in whole)} all hold the {split} images. Choose with the "
             "`features` setting: --set features=PATTERN, or --features PATTERN for `evaluate`."

@@ -59,7 +59,10 @@ def is_features(path: Path) -> bool:
     """Whether a file holds region features. An LMDB folder counts as a file."""
     if path.is_dir():
         return (path / "data.mdb").is_file()
-    if (head := first_bytes(path)).startswith(b"PK"):
+    head = b""
+    with suppress(InputError):
+        head = first_bytes(path)
+    if head.startswith(b"PK"):
         with suppress(zipfile.BadZipFile, OSError), zipfile.ZipFile(path) as archive:
             return bool(tsv_members(archive))
     named = re.fullmatch(r"data\.mdb|trainval.*\.zip|.*\.(h5|hdf5|tsv)", plain_name(path))

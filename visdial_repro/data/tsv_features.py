@@ -6,6 +6,7 @@
 __all__ = ['tsv_members', 'TsvFeatures']
 
 # %% ../../nbs/data/07_tsv_features.ipynb #828d99cb
+import re
 import shutil
 import zipfile
 from pathlib import Path, PurePosixPath
@@ -39,6 +40,12 @@ def _record(line: bytes) -> dict[str, bytes]:
         raise ValueError(f"it has {len(values)} columns, not 6, 7 or 10")
     return dict(zip(_COLUMNS[len(values)], values, strict=True))
 
+
+def _image_id(record: dict[str, bytes]) -> int:
+    if not re.fullmatch(r"[\w-]+", name := record["image_id"].decode("utf-8-sig")):
+        raise ValueError(f"{name[:40]!r} is neither an image id nor a picture's name")  # "5,678" must not become 678
+    return image_id_in(name)
+
 # %% ../../nbs/data/07_tsv_features.ipynb #da2c72ba
 def _index(path: Path) -> dict[str, Any]:
     say(f"Indexing {path.name}; this happens once.")
@@ -50,7 +57,7 @@ def _index(path: Path) -> dict[str, Any]:
                 number, start, here = number + 1, start + len(line), start
                 if not line.isspace():
                     last = _record(line)
-                    first, image = first or last, image_id_in(last["image_id"].decode("utf-8-sig"))
+                    first, image = first or last, _image_id(last)
                     if starts.setdefault(image, here) != here:
                         raise ValueError(f"image {image} is there twice")
             ends = [regions_from_record(record, details=True) for record in (first, last) if record]
@@ -60,7 +67,7 @@ def _index(path: Path) -> dict[str, Any]:
                 )
                 != 1
             ):
-                raise ValueError("it is cut off")
+                raise ValueError("it is cut off" if ends else "the file is empty")
         except ValueError as error:
             raise InputError(f"{path}, line {number}, is not a whole row of region features: {error}.") from error
     return {"images": list(starts), "starts": list(starts.values()), "channels": ends[0].features.shape[1]}

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['score_split', 'Evaluation', 'combine', 'check_unseen', 'evaluate']
 
-# %% ../../nbs/engine/07_evaluation.ipynb #31511091
+# %% ../../nbs/engine/07_evaluation.ipynb #9fd89fdc
 import time
 from collections.abc import Sequence
 from contextlib import suppress
@@ -33,7 +33,7 @@ from ..metrics.ranks import rank_options
 from ..metrics.retrieval import RoundMetrics, round_metrics
 from ..metrics.submissions import write_submission
 
-# %% ../../nbs/engine/07_evaluation.ipynb #88a6dff6
+# %% ../../nbs/engine/07_evaluation.ipynb #0561e3e7
 _DRAFT_SECONDS = 30
 
 
@@ -74,7 +74,7 @@ def _check_model(model: DialogModel[Any], split: Split, head: str) -> None:
     model.check_head(head)
     check_split(type(model), model.config, model.channels, split)
 
-# %% ../../nbs/engine/07_evaluation.ipynb #0e1763a6
+# %% ../../nbs/engine/07_evaluation.ipynb #b74cf8ff
 @dataclass(frozen=True, eq=False)
 class Evaluation:
     """The result of one model or ensemble on one split."""
@@ -90,7 +90,7 @@ def combine(members: Sequence[Floats], split: Split) -> Evaluation:
     ranks = rank_options(scores, split.dialogs)
     return Evaluation(scores, ranks, round_metrics(ranks, split.dialogs, split.labels))
 
-# %% ../../nbs/engine/07_evaluation.ipynb #3daa0274
+# %% ../../nbs/engine/07_evaluation.ipynb #cb547c02
 def check_unseen(trained_on: NDArray[np.uint64], split: Split, who: str) -> None:
     """Refuse a split that shares dialogs with a model's training data."""
     if (seen := np.isin(dialog_hashes(split.dialogs), trained_on)).any():
@@ -113,7 +113,7 @@ def _split_for(folder: Path, data: DataFolder, name: str, features: str | None, 
     check_unseen(read_trained_on(folder), split, f"The model in {folder}")
     return split
 
-# %% ../../nbs/engine/07_evaluation.ipynb #d6985b5c
+# %% ../../nbs/engine/07_evaluation.ipynb #9f1050ff
 def _about(features: Features) -> dict[str, str]:
     if not features.extraction:
         return {"features": features.path.name}
@@ -132,7 +132,7 @@ def _write(result: Evaluation, split: Split, record: dict[str, Any], out: Path) 
         for draft in out.glob(".draft-*.npy"):
             draft.unlink(missing_ok=True)
 
-# %% ../../nbs/engine/07_evaluation.ipynb #c0b50a20
+# %% ../../nbs/engine/07_evaluation.ipynb #a42d628a
 def evaluate(
     models: Sequence[Path | str] | Path | str,
     data: Path | str,
@@ -159,6 +159,8 @@ def evaluate(
     members, used = [], []
     for each, inputs in zip(folders, splits, strict=True):
         model, weights = load_model(each, **changes), file_fingerprint(each / "model.safetensors")
+        _check_model(model, inputs, head)
+        out.mkdir(parents=True, exist_ok=True)
         chosen = choose_precision(precision, model, accelerator().device)
         draft = out / f".draft-{digest(weights, vars(model.config), inputs.fingerprint(), head, chosen)}.npy"
         members.append(score_split(model, inputs, head, precision=chosen, batch_size=batch_size, draft=draft))

@@ -67,7 +67,7 @@ def _list_runs(study: Study, rows: Iterable[Row]) -> None:
     """Say which runs are needed. A stale run raises here, before any training."""
     jobs = {run_name(job): (row.recipe, job) for row in rows for job in study.plan(row)[0]}
     for label, job in list(jobs.values()):
-        while job.start:
+        while job.start and (study.is_done(job.start) or not study.is_done(job)):
             label, job = f"the starting point of {label}", job.start
             jobs.setdefault(run_name(job), (label, job))
     done = {name: study.is_done(job) for name, (_, job) in jobs.items()}
@@ -136,7 +136,7 @@ def replicate(targets: Iterable[str] = (), *, dry_run: bool = False, **options: 
     first, *later = (list(study.tasks(rows)) for rows in ready.values())
     trainings = [task for tasks in later for task in tasks if task.label.startswith("training")]
     roots = [task for task in trainings if not task.after and any(other.after == task.name for other in trainings)]
-    with study.workers(chain(first, roots, *later)) as workers:
+    with study.workers(chain(first, roots, *later), chain(*ready.values())) as workers:
         for number, (name, rows) in enumerate(ready.items(), 1):
             try:
                 study.compute(rows, workers)

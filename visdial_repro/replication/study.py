@@ -136,13 +136,15 @@ class Study:
                         run.name,
                     )
 
-    def workers(self, tasks: Iterable[Task]) -> Workers:
-        return Workers(tasks, min(loky.cpu_count(), 8) if self.profile.side_by_side else 0)
+    def workers(self, tasks: Iterable[Task], rows: Iterable[Row]) -> Workers:
+        """Who will do the tasks of these rows. A model defined in a notebook stays in this process."""
+        portable = all(self.plan(row)[0][0].recipe.model.__module__ != "__main__" for row in rows)
+        return Workers(tasks, min(loky.cpu_count(), 8) if self.profile.side_by_side and portable else 0)
 
     def compute(self, rows: Iterable[Row], workers: Workers | None = None) -> None:
         """Train and evaluate whatever some rows still need."""
-        tasks = list(self.tasks(rows))
-        with nullcontext(workers) if workers else self.workers(tasks) as team:
+        tasks = list(self.tasks(rows := list(rows)))
+        with nullcontext(workers) if workers else self.workers(tasks, rows) as team:
             team.finish(task.name for task in tasks)
         self._done |= {task.name: True for task in tasks}
 
