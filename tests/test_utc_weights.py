@@ -59,7 +59,8 @@ def wrapped(state):
 
 @pytest.mark.parametrize("change", [dict, old_names, wrapped])
 def test_every_spelling_imports_to_the_same_scores(change, saved, utc, data, tmp_path):
-    imported = import_checkpoint(saved(change), tmp_path / "model", bert=str(data / "bert"))
+    shutil.copy(data / "bert/vocab.txt", data)
+    imported = import_checkpoint(saved(change), tmp_path / "model")
     np.testing.assert_array_equal(*(evaluate(each, data, tmp_path / "out").scores for each in (imported, utc)))
 
 

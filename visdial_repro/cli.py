@@ -99,7 +99,10 @@ def import_command(
         Path | None, Option(help="MVAN: the word counts it was trained with. Default: beside it.")
     ] = None,
     bert: Annotated[
-        str | None, Option(help="ViLBERT: the BERT whose vocabulary it has. Default: bert-base-uncased.")
+        str | None,
+        Option(
+            help="ViLBERT: the BERT whose vocabulary it has. Default: a vocab.txt beside it, else bert-base-uncased."
+        ),
     ] = None,
 ) -> None:
     """Turn an authors' checkpoint into a model folder."""

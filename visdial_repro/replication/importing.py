@@ -65,8 +65,9 @@ def import_checkpoint(
         read_state(checkpoint),
         (Path(each) if each else None for each in (word_counts, config)),
     )
+    bert = bert or (str(checkpoint.parent) if checkpoint.with_name("vocab.txt").is_file() else BERT_BASE)
     model = (
-        _vilbert(checkpoint, state, bert or BERT_BASE, config)
+        _vilbert(checkpoint, state, bert, config)
         if is_vilbert(state)
         else _mvan(checkpoint, state, word_counts, config)
     )

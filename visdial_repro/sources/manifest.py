@@ -46,10 +46,8 @@ def read_manifest(path: Path | str | None = None) -> list[Source]:
 
 def size_text(megabytes: float | None) -> str:
     """A size as people read it."""
-    return (
-        "size unknown"
-        if megabytes is None
-        else f"{megabytes / 1000:.1f} GB"
-        if megabytes >= 1000
-        else f"{max(megabytes, 0.1):.3g} MB"
-    )
+    if megabytes is None:
+        return "size unknown"
+    if megabytes < 1:
+        return f"{megabytes * 1000:.0f} KB"
+    return f"{megabytes / 1000:.1f} GB" if megabytes >= 1000 else f"{megabytes:.3g} MB"
