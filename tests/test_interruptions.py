@@ -6,17 +6,20 @@ import random
 import signal
 import subprocess
 import time
+from functools import partial
 
 import numpy as np
 import psutil
 import pytest
 from helpers import PROGRAM, ROOT
 
+from visdial_repro.base.errors import InputError, check_name
 from visdial_repro.contract.checkpoints import read_torch_file
 from visdial_repro.engine import evaluation
 from visdial_repro.engine.evaluation import evaluate
 from visdial_repro.engine.training import train
 from visdial_repro.replication.recipes import get_recipe
+from visdial_repro.replication.workers import Task, Workers
 from visdial_repro.utc.model import Utc
 
 
@@ -131,3 +134,18 @@ def test_an_unknown_notebook_parameter_is_an_error(tmp_path):
     ]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode and "Did you mean 'profile'" in done.stderr and not (tmp_path / "data").exists()
+
+
+def test_a_failed_task_stops_only_its_dependents_and_a_killed_worker_is_one_message():
+    tasks = [
+        Task("bad", "", partial(check_name, "x", [], "thing")),
+        Task("next", "", int, "bad"),
+        Task("fine", "", int),
+    ]
+    with Workers([*tasks, Task("dies", "", partial(os._exit, 1), "fine"), Task("last", "", int, "dies")], 1) as workers:
+        with pytest.raises(InputError, match="Unknown thing"):
+            workers.finish(["next"])
+        workers.finish(["fine"])
+        for name in ("dies", "last"):
+            with pytest.raises(InputError, match="was killed"):
+                workers.finish([name])

@@ -206,3 +206,9 @@ def test_a_full_size_checkpoint_has_nothing_missing(tmp_path):
         network = Network(UtcConfig(tasks="disc", **start.settings), 30522, 2048)
     assert start.tensors.keys() == network.state_dict().keys() and len(start.unused) == 3 + 6 * 4
     assert vars(Backbone()).items() <= start.settings.items()
+
+
+def test_utc_passes_over_features_without_boxes(data):
+    with h5py.File(shutil.copy(data / "features_train.h5", data / "a_starter_file.h5"), "a") as file:
+        del file["boxes"]
+    assert prepare(SMOKE, DataFolder(data)).split.features.path.name == "features_train.h5"

@@ -11,6 +11,7 @@ import pickle
 import re
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -63,6 +64,10 @@ class Features(ABC):
 
     def fingerprint(self) -> str:
         return digest(file_fingerprint(self.path), np.array(sorted(self.rows.items())))
+
+    @property
+    def has_boxes(self) -> bool:
+        return any(self[image].boxes is not None for image in islice(self.rows, 1))
 
     def verify(self, image_ids: Ints) -> None:
         """Read some pictures through, once, so that a damaged one is found before hours of training."""

@@ -63,7 +63,15 @@ def _joined(files: Sequence[Features], images: set[int]) -> list[Features]:
     return [each for each in joined if len(each.rows) == sum(len(part.rows) for part in each.parts)]
 
 # %% ../../nbs/data/08_layouts.ipynb #133bf2d4
-Kinds = str | tuple[str, ...] | None  # of features, best first
+Kinds = str | tuple[str, ...] | None  # of features, best first; "boxes" stands for any that have them
+
+
+def _preferred(files: list[Features], kinds: Sequence[str]) -> list[Features]:
+    for kind in kinds if len(files) > 1 else ():
+        files = [file for file in files if (file.has_boxes if kind == "boxes" else file.kind == kind)] or files
+    for kind in kinds:
+        files = [file for file in files if same_detector(file.kind, kind)] or files
+    return files
 
 
 def choose_features(paths: Sequence[Path], images: set[int], split: str, prefer: Kinds) -> Features:
@@ -82,12 +90,7 @@ def choose_features(paths: Sequence[Path], images: set[int], split: str, prefer:
             for file in _joined([file for file in files if file not in whole], images)
             if images <= file.rows.keys()
         ]
-    for kind in [prefer] if isinstance(prefer, str) else prefer or ():
-        whole = (
-            [file for file in whole if file.kind == kind]
-            or [file for file in whole if same_detector(file.kind, kind)]
-            or whole
-        )
+    whole = _preferred(whole, [prefer] if isinstance(prefer, str) else prefer or ())
     if any(file.rows != whole[0].rows or file.fingerprint() != whole[0].fingerprint() for file in whole[1:]):
         raise InputError(
             f"{' and '.join(file.path.name for file in whole)} all hold the {split} images. Choose with the "

@@ -29,6 +29,14 @@ _NAMED = {  # a need -> the names of its files, and their content
 }
 
 
+def _role(path: Path) -> str:
+    if is_features(path):
+        return "features"
+    if split := split_in(path):
+        return f"{split} dialogs"
+    return "dense labels" if is_dense(path) else "not recognised"
+
+
 def _size(path: Path) -> str:
     return size_text(sum(each.stat().st_size for each in ([path] if path.is_file() else path.glob("*.mdb"))) / 1e6)
 
@@ -47,7 +55,7 @@ class Inventory:
             images = set(data.dialogs(split).image_ids.tolist())
             for some in [paths, *([path] for path in paths)] if paths else []:  # together, else one by one
                 try:
-                    yield choose_features(some, images, split, ("lmdb", "adaptive"))
+                    yield choose_features(some, images, split, "boxes")
                 except InputError as error:
                     faults.append(error)
         else:
@@ -59,11 +67,7 @@ class Inventory:
             raise faults[0]
 
     def _usable(self, data: DataFolder, split: str, what: str) -> list[Features]:
-        return [
-            each
-            for each in self._features(data, split)
-            if what == "features" or each[next(iter(each.rows))].boxes is not None
-        ]
+        return [each for each in self._features(data, split) if what == "features" or each.has_boxes]
 
     def _meets(self, data: DataFolder, need: str) -> bool:
         split, _, what = need.partition(" ")
@@ -110,15 +114,5 @@ class Inventory:
             return []
         roles = {path: need for need, (names, _) in _NAMED.items() for path in data.files(*names)}
         roles |= {path: "a note on the data" for path in data.files("about.txt", "readme*")}
-        for path in sorted({*data.files("*"), *data.feature_files()} - roles.keys()):
-            split = path.is_file() and split_in(path)
-            roles[path] = (
-                "features"
-                if is_features(path)
-                else f"{split} dialogs"
-                if split
-                else "dense labels"
-                if is_dense(path)
-                else "not recognised"
-            )
+        roles |= {path: _role(path) for path in {*data.files("*"), *data.feature_files()} - roles.keys()}
         return [f"{path.name:44} {_size(path):>9}  {role}" for path, role in sorted(roles.items())]

@@ -129,11 +129,9 @@ class Study:
                 yield from self._training(job, label)
                 how = (run, split, row.head, job.recipe.precision)
                 if not ((path := scores_path(*how, **row.limit)).exists() and self.is_done(job)):
+                    where = f"{split.name}, {row.head}" + f", history {row.history}" * bool(row.limit)
                     yield Task(
-                        str(path),
-                        f"scoring {label} on {split.name}, {row.head}",
-                        partial(stored_scores, *how, **row.limit),
-                        run.name,
+                        str(path), f"scoring {label} on {where}", partial(stored_scores, *how, **row.limit), run.name
                     )
 
     def workers(self, tasks: Iterable[Task], rows: Iterable[Row]) -> Workers:

@@ -76,7 +76,7 @@ def gains_figure(table: pd.DataFrame, data: str) -> Figure:
             panel.set_xticks(range(len(bars)), [name.removeprefix("UTC ") for name in bars["variant"]])
             panel.set_ylabel(f"{METRICS[metric]} gain (points)")
             panel.set_title(title, size=10, parse_math=False)
-    figure.legend(*panels[0, 0].get_legend_handles_labels(), loc="outside lower center", ncols=2, frameon=False)
+    panels[1, 0].legend(*panels[0, 0].get_legend_handles_labels(), loc="upper left", frameon=False)
     return figure
 
 # %% ../../nbs/replication/11_utc_figures.ipynb #a6cc2bfc

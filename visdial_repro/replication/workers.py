@@ -10,9 +10,11 @@ import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass
+from threading import RLock
 from typing import Any, Self
 
 import loky
+from tqdm import tqdm
 
 from ..base.errors import InputError
 from ..base.progress import say, set_quiet
@@ -28,6 +30,11 @@ class Task:
     after: str | None = None  # another task's name
 
 # %% ../../nbs/replication/04_workers.ipynb #e2a59f38
+def _set_up() -> None:
+    set_quiet()
+    tqdm.set_lock(RLock())  # its own lock is a semaphore, which would outlive a stopped worker
+
+
 class Workers:
     """`count` processes that work through some tasks. With a count of 0, this process does the work."""
 
@@ -39,9 +46,10 @@ class Workers:
         self.running: dict[Future[Any], tuple[Task, float]] = {}
         self.ended: dict[str, InputError | None] = {}
         one_thread = {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+        roomy = {"LOKY_MAX_MEMORY_LEAK_SIZE": "2e9"}  # or a training's memory passes for a leak
         self.pool: Any = None
         if self.count:
-            self.pool = loky.ProcessPoolExecutor(self.count, initializer=set_quiet, env=one_thread, timeout=300)
+            self.pool = loky.ProcessPoolExecutor(self.count, initializer=_set_up, env=one_thread | roomy, timeout=300)
 
     def __enter__(self) -> Self:
         return self
@@ -63,8 +71,6 @@ class Workers:
     def _collect(self) -> None:
         for future in wait(self.running, return_when=FIRST_COMPLETED).done:
             (task, began), error = self.running.pop(future), future.exception()
-            if isinstance(error, loky.BrokenProcessPool):
-                raise InputError("A worker process was killed, perhaps for lack of memory.") from error
             if error is not None and not isinstance(error, InputError):
                 raise error
             self.ended[task.name] = error
@@ -73,13 +79,18 @@ class Workers:
 
     def finish(self, names: Iterable[str]) -> None:
         """Wait for these tasks, each listed after the one that it needs. Raises the error of one that fails."""
-        for name in filter(self.tasks.__contains__, names):
-            while self.pool and name not in self.ended:
+        try:
+            for name in filter(self.tasks.__contains__, names):
+                while self.pool and name not in self.ended:
+                    self._start()
+                    self._collect()
+                if name not in self.ended:
+                    self.tasks[name].work()
+                if error := self.ended.setdefault(name, None):
+                    raise error
+            if self.pool:
                 self._start()
-                self._collect()
-            if name not in self.ended:
-                self.tasks[name].work()
-            if error := self.ended.setdefault(name, None):
-                raise error
-        if self.pool:
-            self._start()
+        except loky.BrokenProcessPool as broken:
+            killed = InputError("A worker process was killed, perhaps for lack of memory.")
+            self.ended, self.waiting, self.running = dict.fromkeys(self.tasks, killed) | self.ended, [], {}
+            raise killed from broken

@@ -115,10 +115,8 @@ def extract(
     if batch_size is not None and batch_size < 1:
         raise InputError(f"The batch size must be at least 1, not {batch_size}.")
     model, work = Backbone(backbone, grid), out.with_name(f".{out.name}.parts")
-    stamps, size = (
-        {image: _stamp(path) for image, path in paths.items()},
-        batch_size or (16 if model.device.type == "cpu" else 256),
-    )
+    stamps = {image: _stamp(path) for image, path in paths.items()}
+    size = batch_size or (16 if model.device.type == "cpu" else 256)
     with locked(work):
 
         def places() -> _Places:
@@ -129,9 +127,10 @@ def extract(
         say(f"{len(todo):,} of {len(paths):,} pictures to do, with {model.extraction.kind}, on {model.device.type}")
         for batch in progress(_prepared(model, list(todo), size), "extracting", total=-(-len(todo) // size)):
             failed |= {path: str(error) for path, error in batch.items() if isinstance(error, InputError)}
-            if good := {
+            good = {
                 (todo[path], stamps[todo[path]]): each for path, each in batch.items() if isinstance(each, Prepared)
-            }:
+            }
+            if good:
                 _write_part(work, model.extraction, dict(zip(good, model(list(good.values())), strict=True)))
                 new += len(good)
         done = places()

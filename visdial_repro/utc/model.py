@@ -52,7 +52,7 @@ def _dense_inputs(train: Split) -> dict[str, str]:
 class Utc(DialogModel[UtcConfig]):
     """The Unified Transformer with inter-task Contrastive learning."""
 
-    config_type, feature_kind = UtcConfig, ("lmdb", "adaptive")
+    config_type, feature_kind = UtcConfig, ("boxes", "lmdb", "adaptive")
 
     def __init__(self, config: UtcConfig, vocabulary: Sequence[str], channels: int) -> None:
         super().__init__(config, vocabulary, channels)
@@ -101,9 +101,9 @@ class Utc(DialogModel[UtcConfig]):
 
     @classmethod
     def continuing(cls, earlier: DialogModel[UtcConfig], config: UtcConfig, train: Split) -> Self:
-        keys = [each.name for each in fields(Backbone)] + ["decoder_width", "decoder_layers", "decoder_heads"] * (
-            "gen" in earlier.heads
-        )
+        keys = [each.name for each in fields(Backbone)]
+        if "gen" in earlier.heads:
+            keys += ["decoder_width", "decoder_layers", "decoder_heads"]
         shape = {key: getattr(earlier.config, key) for key in keys}
         tensors = {name.removeprefix("network."): tensor for name, tensor in earlier.state_dict().items()}
         return cls.starting(
@@ -129,10 +129,8 @@ class Utc(DialogModel[UtcConfig]):
 
     def probe(self, split: Split) -> dict[str, Tensor]:
         """Two rounds and ten options: whole dialogs would take minutes at the published size."""
-        rounds, options = (
-            np.sort(shuffled_rounds(split, self.config, np.random.default_rng(0))[:2]),
-            split.dialogs.options[:, :10],
-        )
+        rounds = np.sort(shuffled_rounds(split, self.config, np.random.default_rng(0))[:2])
+        options = split.dialogs.options[:, :10]
         return self.probe_rounds(split, rounds, scored=replace(split, dialogs=replace(split.dialogs, options=options)))
 
     @torch.no_grad()
