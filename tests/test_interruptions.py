@@ -24,9 +24,9 @@ from visdial_repro.utc.model import Utc
 
 
 def train_with_slow_writes(name, data, out):
-    """Every other millisecond is spent inside the write of a checkpoint."""
+    """Much of the time is spent inside the write of a checkpoint."""
     os.fsync = lambda _: time.sleep(0.03)
-    train(get_recipe(name, "smoke", max_steps=90, checkpoint_steps=1), data, out, runs=out.parent / "runs")
+    train(get_recipe(name, "smoke", max_steps=120, checkpoint_steps=1), data, out, runs=out.parent / "runs")
 
 
 @pytest.mark.parametrize("name", ["mvan-multitask", "utc"])
@@ -54,7 +54,7 @@ def test_twenty_kills_change_no_bit(name, data, tmp_path):
         process.kill()
         process.join()
         mid_write += any(out.glob(".checkpoint*.partial"))
-    assert mid_write and 16 <= read_torch_file(out / "checkpoint.pt")["step"] < 90
+    assert mid_write and 16 <= read_torch_file(out / "checkpoint.pt")["step"] < 120
     start(out).join()
     assert (out / "model.safetensors").read_bytes() == (tmp_path / "whole/model.safetensors").read_bytes()
 
@@ -87,7 +87,7 @@ def test_a_draft_serves_only_the_evaluation_that_made_it(utc, data, tmp_path, mo
 
 
 @pytest.mark.parametrize(
-    ("profile", "child", "delay"), [("smoke", "ipykernel", 0), ("smoke", "ipykernel", 2.5), ("toy", "loky_posix", 1)]
+    ("profile", "child", "delay"), [("smoke", "ipykernel", 0), ("smoke", "ipykernel", 1.5), ("toy", "loky_posix", 1)]
 )
 def test_ctrl_c_stops_replicate_and_leaves_nothing_running(profile, child, delay, data, tmp_path):
     def is_child(each):

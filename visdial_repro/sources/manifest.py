@@ -49,5 +49,5 @@ def size_text(megabytes: float | None) -> str:
     if megabytes is None:
         return "size unknown"
     if megabytes < 1:
-        return f"{megabytes * 1000:.0f} KB"
+        return f"{max(megabytes * 1000, 1):.0f} KB"
     return f"{megabytes / 1000:.1f} GB" if megabytes >= 1000 else f"{megabytes:.3g} MB"
