@@ -212,3 +212,12 @@ def test_utc_passes_over_features_without_boxes(data):
     with h5py.File(shutil.copy(data / "features_train.h5", data / "a_starter_file.h5"), "a") as file:
         del file["boxes"]
     assert prepare(SMOKE, DataFolder(data)).split.features.path.name == "features_train.h5"
+
+
+def test_the_mean_score_comes_from_the_same_run(data, tmp_path):
+    studies = (Study(profile="smoke", data=data, runs=tmp_path, set=each) for each in ("gen_score=mean", ()))
+    mean, total = (study.result(Row("", "utc", head="gen")) for study in studies)
+    assert mean.runs == total.runs and (total.repeats[0].scores < 1.9 * mean.repeats[0].scores).all()
+    np.testing.assert_array_equal(
+        evaluate(mean.runs[0], data, tmp_path, head="gen", gen_score="sum").scores, total.repeats[0].scores
+    )

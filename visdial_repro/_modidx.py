@@ -96,6 +96,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                    'visdial_repro/contract/model.py')},
             'visdial_repro.contract.recipe': { 'visdial_repro.contract.recipe.Recipe': ( 'contract/recipe.html#recipe',
                                                                                          'visdial_repro/contract/recipe.py'),
+                                               'visdial_repro.contract.recipe.Recipe.scoring': ( 'contract/recipe.html#recipe.scoring',
+                                                                                                 'visdial_repro/contract/recipe.py'),
                                                'visdial_repro.contract.recipe.Recipe.set': ( 'contract/recipe.html#recipe.set',
                                                                                              'visdial_repro/contract/recipe.py'),
                                                'visdial_repro.contract.recipe.Recipe.settings': ( 'contract/recipe.html#recipe.settings',

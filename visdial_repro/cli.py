@@ -156,6 +156,7 @@ def evaluate_command(
     batch_size: Annotated[int, Option(help="Dialogs at a time.")] = 16,
     features: Annotated[str | None, Option(help="A pattern for the feature file's name, if several fit.")] = None,
     history: Annotated[int | None, Option(help="Limit the history to this many entries; 0 for none.")] = None,
+    gen_score: Annotated[str | None, Option(help="UTC: rank by the sum or the mean of the log-likelihood.")] = None,
     first: Annotated[int | None, Option(help="Only this many dialogs, for a quick look.")] = None,
     any_features: _AnyFeatures = False,
     module: _Module = None,
@@ -168,7 +169,8 @@ def evaluate_command(
         import_user_module(module)
     result = evaluate(
         models, data or load_settings().data, out, split=split, head=head, precision=precision,
-        batch_size=batch_size, features=features, history=history, first=first, any_features=any_features,
+        batch_size=batch_size, features=features, history=history, gen_score=gen_score, first=first,
+        any_features=any_features,
     )  # fmt: skip
     _print_metrics(result.metrics)
 

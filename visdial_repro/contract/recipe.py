@@ -19,7 +19,7 @@ from .model import DialogModel
 Count = Annotated[int, msgspec.Meta(ge=1, le=2**31)]
 Share = Annotated[float, msgspec.Meta(ge=0, lt=1)]
 Precision = Literal["auto", "fp32", "bf16"]
-NO_EFFECT_ON_WEIGHTS = {"in_identity": False}  # a field's metadata: changing it does not make another run
+NO_EFFECT_ON_WEIGHTS: dict[str, Any] = {"in_identity": False}  # a field's metadata: it makes no other run
 _Frozen = TypeVar("_Frozen", bound=Any)
 
 
@@ -71,6 +71,14 @@ class Recipe:
         """Every key and its value."""
         own = {key: value for key, value in vars(self).items() if key not in ("model", "config", "start")}
         return own | vars(self.config)
+
+    def scoring(self, head: str) -> dict[str, Any]:
+        """The keys that change only how `head` scores: those whose metadata names it."""
+        return {
+            each.name: getattr(self.config, each.name)
+            for each in fields(self.config)
+            if each.metadata.get("head") == head
+        }
 
     def set(self, /, **changes: Any) -> Self:
         """A copy with some keys changed."""

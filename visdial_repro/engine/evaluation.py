@@ -144,12 +144,14 @@ def evaluate(
     batch_size: int = 16,
     features: str | None = None,
     history: int | None = None,
+    gen_score: str | None = None,
     first: int | None = None,
     any_features: bool = False,
 ) -> Evaluation:
     """Evaluate model folders as an ensemble, and write the ranks, scores and metrics into `out`."""
     folders = [Path(each) for each in ([models] if isinstance(models, Path | str) else models)]
-    folder, out, changes = DataFolder(data), Path(out), {} if history is None else {"history": history}
+    folder, out = DataFolder(data), Path(out)
+    changes = {key: value for key, value in {"history": history, "gen_score": gen_score}.items() if value is not None}
     if first is not None and first < 1:
         raise InputError(f"--first must be at least 1, not {first}.")
     splits = [_split_for(each, folder, split, features, any_features=any_features) for each in folders]

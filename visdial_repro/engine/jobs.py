@@ -135,7 +135,7 @@ def prepare(recipe: Recipe, data: DataFolder) -> Job:
         field.name
         for part in (recipe, recipe.config)
         for field in fields(part)
-        if field.metadata == NO_EFFECT_ON_WEIGHTS
+        if field.metadata.items() >= NO_EFFECT_ON_WEIGHTS.items()
     ]
     settings = {key: value for key, value in recipe.settings().items() if key not in idle}
     as_stored = msgspec.json.decode(msgspec.json.encode(settings))  # tuples become lists

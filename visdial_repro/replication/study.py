@@ -127,11 +127,11 @@ class Study:
             for job in jobs:
                 label, run = f"{row.recipe} (seed {job.recipe.seed})", self.store.path / run_name(job)
                 yield from self._training(job, label)
-                how = (run, split, row.head, job.recipe.precision)
-                if not ((path := scores_path(*how, **row.limit)).exists() and self.is_done(job)):
+                how, changes = (run, split, row.head, job.recipe.precision), row.limit | job.recipe.scoring(row.head)
+                if not ((path := scores_path(*how, **changes)).exists() and self.is_done(job)):
                     where = f"{split.name}, {row.head}" + f", history {row.history}" * bool(row.limit)
                     yield Task(
-                        str(path), f"scoring {label} on {where}", partial(stored_scores, *how, **row.limit), run.name
+                        str(path), f"scoring {label} on {where}", partial(stored_scores, *how, **changes), run.name
                     )
 
     def workers(self, tasks: Iterable[Task], rows: Iterable[Row]) -> Workers:
@@ -151,7 +151,8 @@ class Study:
         self.compute([row])
         jobs, split = self.plan(row)
         runs = [self.store.path / run_name(job) for job in jobs]
-        scores = [stored_scores(run, split, row.head, jobs[0].recipe.precision, **row.limit) for run in runs]
+        changes = row.limit | jobs[0].recipe.scoring(row.head)
+        scores = [stored_scores(run, split, row.head, jobs[0].recipe.precision, **changes) for run in runs]
         size = len(scores) // self.seeds
         repeats = [combine(scores[start : start + size], split) for start in range(0, len(scores), size)]
         return Result(row, split, jobs, runs, repeats)

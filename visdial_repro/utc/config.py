@@ -83,8 +83,8 @@ class UtcConfig(Backbone):
     positive_in_denominator: bool = False
     dense: bool = False
     # Answering
-    gen_score: Literal["sum", "mean"] = "sum"
-    beams: _Few = 1
+    gen_score: Literal["sum", "mean"] = field(default="sum", metadata=NO_EFFECT_ON_WEIGHTS | {"head": "gen"})
+    beams: _Few = field(default=1, metadata=NO_EFFECT_ON_WEIGHTS)
 
     def __post_init__(self) -> None:
         _check_shape(self)
