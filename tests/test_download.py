@@ -27,11 +27,13 @@ class Host(BaseHTTPRequestHandler):
         (asked := self.server.asked[mood]).append(self.headers["Range"])
         if mood == "gone" or (mood == "busy" and len(asked) < 3):
             return self.send_error(404 if mood == "gone" else 503)
+        if mood == "quota":  # breaks off, turns away three tries, then relents
+            mood = "drops" if len(asked) == 1 else "fine" if len(asked) > 4 else "page"
         whole = (sample_data().path / name).read_bytes()
         whole = {"page": b"\n<!DOCTYPE html>expired", "error": b'{"error": "quota"}', "short": whole[:999]}.get(
             mood, whole
         )
-        start = int(self.headers["Range"][6:-1]) if self.headers["Range"] and mood != "no-ranges" else 0
+        start = int(self.headers["Range"][6:-1]) if self.headers["Range"] and mood not in ("no-ranges", "page") else 0
         self.send_response(206 if start else 200)
         if start:
             self.send_header("Content-Range", f"bytes {start}-{len(whole) - 1}/{len(whole)}")
@@ -74,6 +76,11 @@ def test_a_shaky_host_still_gives_the_whole_file(mood, host, tmp_path):
 def test_nothing_bad_is_left_looking_like_data(mood, name, content, host, tmp_path):
     assert not fetch(source(host, mood, name=name, content=content), tmp_path, pause=0)
     assert not list(tmp_path.glob("[!.]*"))
+
+
+def test_an_error_page_does_not_cost_what_has_arrived(host, tmp_path):
+    assert [fetch(source(host, "quota"), tmp_path, pause=0) for _ in range(2)] == [False, True]
+    assert host.asked["quota"] == [None] + ["bytes=9000-"] * 4
 
 
 def test_a_wrong_checksum_is_refused(host, tmp_path, capsys):

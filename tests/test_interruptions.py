@@ -84,6 +84,7 @@ def test_a_draft_serves_only_the_evaluation_that_made_it(utc, data, tmp_path, mo
         evaluate(utc, data, tmp_path / "out")
     assert list(tmp_path.glob("out/.draft*"))
     np.testing.assert_array_equal(*(evaluate(utc, data, tmp_path / out, history=0).scores for out in ("out", "new")))
+    assert len(list(tmp_path.glob("out/.draft*"))) == 1  # and is kept for it
 
 
 @pytest.mark.parametrize(

@@ -129,8 +129,6 @@ def _write(result: Evaluation, split: Split, record: dict[str, Any], out: Path) 
         write_json(out / "evaluation.json", record | {"intervals": intervals(result.metrics)})
         if any(means is not None for means in result.metrics.means().values()):
             write_json(out / "metrics.json", result.metrics.means())
-        for draft in out.glob(".draft-*.npy"):
-            draft.unlink(missing_ok=True)
 
 # %% ../../nbs/engine/07_evaluation.ipynb #a42d628a
 def evaluate(
@@ -158,7 +156,7 @@ def evaluate(
     splits = [each.first(first) if first else each for each in splits]
     for each, inputs in list(zip(folders, splits, strict=True))[1:]:
         _check_model(load_model(each, **changes), inputs, head)
-    members, used = [], []
+    members, used, drafts = [], [], []
     for each, inputs in zip(folders, splits, strict=True):
         model, weights = load_model(each, **changes), file_fingerprint(each / "model.safetensors")
         _check_model(model, inputs, head)
@@ -167,6 +165,7 @@ def evaluate(
         draft = out / f".draft-{digest(weights, vars(model.config), inputs.fingerprint(), head, chosen)}.npy"
         members.append(score_split(model, inputs, head, precision=chosen, batch_size=batch_size, draft=draft))
         save_array(draft, members[-1])
+        drafts.append(draft)
         used.append({"name": each.name, "weights": weights, "precision": chosen} | _about(inputs.features))
     result = combine(members, splits[0])
     record = {
@@ -178,4 +177,6 @@ def evaluate(
         "models": used,
     }
     _write(result, splits[0], record, out)
+    for draft in drafts:
+        draft.unlink(missing_ok=True)
     return result

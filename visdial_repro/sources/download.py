@@ -70,7 +70,11 @@ def _transfer(url: str, partial: Path, label: str) -> None:
         if have and error.code == 416:  # nothing is missing
             return
         raise
-    have *= reply.headers.get("Content-Range", "").startswith(f"bytes {have}-")
+    resumes = reply.headers.get("Content-Range", "").startswith(f"bytes {have}-")
+    if have and not resumes and ((reply.length or have) < have or reply.headers.get_content_type() == "text/html"):
+        reply.close()
+        raise ConnectionError("the server now sends something else, such as a page about its quota")
+    have *= resumes
     total = have + (reply.length or 0)
     with reply, partial.open("ab" if have else "wb") as file:
         pieces = iter(lambda: reply.read(10**6), b"")
