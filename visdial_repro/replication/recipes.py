@@ -95,22 +95,16 @@ _UTC = {
 
 # %% ../../nbs/replication/01_recipes.ipynb #4be7a5d4
 _DENSE = {"max_steps": None, "epochs": 5, "batch_size": 10, "learning_rate": 1e-4, "warmup": 0.1}
-_PUBLISHED = {
+_PUBLISHED: dict[str, dict[str, Any]] = {
     "utc-dense": _DENSE | {"gradient_checkpointing": True},
     "visdial-bert": {"epochs": 7, "batch_size": 40, "learning_rate": 2e-5},
 }
+_TOY = {"utc-dense": _DENSE | {"epochs": 2, "batch_size": 4, "learning_rate": 1e-3}}
 PROFILES = {
-    name: Profile(name, _MVAN[name], _UTC[name], **rest)
-    for name, rest in dict[str, dict[str, Any]](
-        smoke={"world": SAMPLE_WORLD, "schedules": {"utc-dense": {"batch_size": 2}}},
-        toy={
-            "world": World(),
-            "side_by_side": True,
-            "schedules": {"utc-dense": _DENSE | {"epochs": 2, "batch_size": 4, "learning_rate": 1e-3}},
-        },
-        small={"schedules": {"utc-dense": _DENSE}},
-        paper={"ensemble": 10, "schedules": _PUBLISHED},
-    ).items()
+    "smoke": Profile("smoke", _MVAN["smoke"], _UTC["smoke"], {"utc-dense": {"batch_size": 2}}, world=SAMPLE_WORLD),
+    "toy": Profile("toy", _MVAN["toy"], _UTC["toy"], _TOY, world=World(), side_by_side=True),
+    "small": Profile("small", _MVAN["small"], _UTC["small"], {"utc-dense": _DENSE}),
+    "paper": Profile("paper", _MVAN["paper"], _UTC["paper"], _PUBLISHED, ensemble=10),
 }
 
 

@@ -37,14 +37,14 @@ def pool(words: Rows, text: Text) -> tuple[Tensor, Tensor]:
     means = sums / states.new_zeros(parts).index_add(0, text.parts, torch.ones_like(states[:, 0]))[:, None]
     return means[::2], means[1::2]
 
-# %% ../../nbs/utc/10_contrastive.ipynb #67d0ae72
+# %% ../../nbs/utc/10_contrastive.ipynb #777a2fc1
 def gather(tensor: Tensor) -> Tensor:
     """Join a tensor from every process, along its first axis. All must have the same shape."""
     if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
         return tensor
     return torch.cat(distributed.all_gather(tensor.contiguous()))
 
-# %% ../../nbs/utc/10_contrastive.ipynb #777a2fc1
+# %% ../../nbs/utc/10_contrastive.ipynb #db9b2efb
 def negatives(rounds: Tensor, usable: Tensor, *, own_round: bool) -> Tensor:
     """Which candidates of all devices are negatives for each of this device's rounds: (rounds, all candidates).
 
