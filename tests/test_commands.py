@@ -11,7 +11,8 @@ from helpers import PROGRAM, ROOT, blocks_of, edit_dialogs, run, write_adaptive
 
 from visdial_repro.data.folder import DataFolder
 from visdial_repro.replication.formats import to_csv, to_latex, to_markdown
-from visdial_repro.replication.replicate import replicate, report_notebook
+from visdial_repro.replication.kernel import report_notebook
+from visdial_repro.replication.replicate import replicate
 from visdial_repro.replication.study import Study
 from visdial_repro.replication.tables import make_table
 from visdial_repro.replication.targets import TARGETS, history_rows
@@ -23,7 +24,7 @@ def project(tmp_path_factory):
     folder = tmp_path_factory.mktemp("a project é")
     (folder / "settings.ini").write_text("[visdial_repro]\nprofile = smoke\nreports = my reports\n")
     done = run("replicate", cwd=folder)
-    assert done.returncode == 0 and "19 to train" in done.stdout, done.stderr
+    assert done.returncode == 0 and "21 to train" in done.stdout, done.stderr
     return folder
 
 

@@ -139,27 +139,6 @@ def gradients(model, rounds):
     return {name: weight.grad for name, weight in model.named_parameters() if weight.grad is not None}
 
 
-def contrastive_gradients(rank, processes):
-    """The true answers alone are candidates here, so that no random draw differs between the processes."""
-    model = fresh(word_masking=0, region_masking=0)
-    object.__setattr__(model.config, "wrong_options", 0)
-    return gradients(model, np.arange(8, 16).reshape(processes, -1)[rank])
-
-
-def one_of_two(rank, folder):
-    torch.distributed.init_process_group("gloo", f"file://{folder}/group", rank=rank, world_size=2)
-    torch.save(contrastive_gradients(rank, 2), folder / f"{rank}.pt")
-    torch.distributed.barrier()
-    torch.distributed.destroy_process_group()
-
-
-def test_negatives_are_gathered_from_every_process(tmp_path):
-    torch.multiprocessing.spawn(one_of_two, (tmp_path,), nprocs=2)
-    first, second = (torch.load(tmp_path / f"{rank}.pt") for rank in (0, 1))
-    averaged = {name: (first[name] + second[name]) / 2 for name in first}
-    torch.testing.assert_close(averaged, contrastive_gradients(0, 1), atol=1e-4, rtol=1e-4)
-
-
 def test_checkpointing_keeps_less_and_changes_no_gradient():
     results = []
     for model in (fresh().train(), fresh(gradient_checkpointing=True).train()):

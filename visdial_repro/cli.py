@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['app', 'data_app', 'replicate_command', 'train_command', 'import_command', 'score_command', 'evaluate_command',
-           'status_command', 'download_command', 'extract_command', 'ask_command', 'main']
+           'benchmark_command', 'status_command', 'download_command', 'extract_command', 'ask_command', 'main']
 
 # %% ../nbs/cli.ipynb #21162b68
 import json
@@ -44,7 +44,7 @@ _ModelOut = Annotated[Path, Option(help="The model folder to write.")]
 @app.command("replicate")
 def replicate_command(
     targets: Annotated[
-        list[str] | None, Argument(help="A paper (mvan, utc) or one target (utc-table4). Default: all.")
+        list[str] | None, Argument(help="mvan, utc, analysis, or one target (utc-table4). Default: all.")
     ] = None,
     profile: _Profile = None,
     data: _Data = None,
@@ -56,18 +56,30 @@ def replicate_command(
         bool, Option("--retrain-stale", help="Train stale runs again, keeping the old ones.")
     ] = False,
     reuse_stale: Annotated[bool, Option("--reuse-stale", help="Use stale runs as they are.")] = False,
-    dry_run: Annotated[bool, Option("--dry-run", help="Only check the inputs and list the runs.")] = False,
+    gpus_per_run: Annotated[int, Option(help="Share each run among this many GPUs.")] = 1,
+    submit: Annotated[str | None, Option(help="Run each training as a job: slurm, or local.")] = None,
+    slurm: Annotated[
+        list[str] | None, Option(metavar="KEY=VALUE", help="Such as partition=gpu or time=MINUTES. May be repeated.")
+    ] = None,
+    add: Annotated[
+        list[str] | None, Option(metavar="RECIPE", help="Give this recipe rows in the tables. May be repeated.")
+    ] = None,
+    dry_run: Annotated[
+        bool, Option("--dry-run", help="Only check the inputs, list the runs and estimate their cost.")
+    ] = False,
 ) -> None:
     """Regenerate tables and figures, training whatever is missing."""
+    from visdial_repro.base.progress import say
     from visdial_repro.replication.replicate import replicate
 
     outcome = replicate(
         targets or (), profile=profile, data=data, out=out, runs=runs, set=changes or (), seeds=seeds,
-        retrain_stale=retrain_stale, reuse_stale=reuse_stale, dry_run=dry_run,
+        retrain_stale=retrain_stale, reuse_stale=reuse_stale, gpus_per_run=gpus_per_run, submit=submit,
+        slurm=slurm or (), add=add or (), dry_run=dry_run,
     )  # fmt: skip
     if outcome.skipped:
         raise InputError(outcome.summary())
-    print(outcome.summary())
+    say(outcome.summary())
 
 # %% ../nbs/cli.ipynb #9e376658
 @app.command("train")
@@ -82,12 +94,13 @@ def train_command(
     ] = None,
 ) -> None:
     """Train one model. The same command again resumes it."""
+    from visdial_repro.base.progress import say
     from visdial_repro.contract.recipe import parse_settings
     from visdial_repro.engine.training import train
     from visdial_repro.replication.recipes import get_profile, get_recipe
 
     chosen = get_recipe(recipe, profile, **parse_settings(changes or ()))
-    print(f"The model is in {train(chosen, get_profile(profile).data(data).path, out, runs=runs)}")
+    say(f"The model is in {train(chosen, get_profile(profile).data(data).path, out, runs=runs)}")
 
 
 @app.command("import")
@@ -153,7 +166,9 @@ def evaluate_command(
     split: _Split = "val",
     head: Annotated[str, Option(help="disc, gen or joint.")] = "disc",
     precision: Annotated[str, Option(help="auto, fp32 or bf16.")] = "auto",
-    batch_size: Annotated[int, Option(help="Dialogs at a time.")] = 16,
+    batch_size: Annotated[
+        int | None, Option(help="Dialogs at a time. Default: 64 on a GPU, 16 on a CPU, or what fits.")
+    ] = None,
     features: Annotated[str | None, Option(help="A pattern for the feature file's name, if several fit.")] = None,
     history: Annotated[int | None, Option(help="Limit the history to this many entries; 0 for none.")] = None,
     gen_score: Annotated[str | None, Option(help="UTC: rank by the sum or the mean of the log-likelihood.")] = None,
@@ -162,6 +177,7 @@ def evaluate_command(
     module: _Module = None,
 ) -> None:
     """Rank a split's options with a model or an ensemble."""
+    from visdial_repro.contract.processes import on_first
     from visdial_repro.engine.evaluation import evaluate
     from visdial_repro.replication.recipes import import_user_module
 
@@ -172,9 +188,23 @@ def evaluate_command(
         batch_size=batch_size, features=features, history=history, gen_score=gen_score, first=first,
         any_features=any_features,
     )  # fmt: skip
-    _print_metrics(result.metrics)
+    on_first(lambda: _print_metrics(result.metrics))
 
-# %% ../nbs/cli.ipynb #de17f377
+# %% ../nbs/cli.ipynb #f70d71b0
+@app.command("benchmark")
+def benchmark_command(
+    jobs: Annotated[list[str] | None, Argument(help="Such as mvan-train or vilbert-rank. Default: all.")] = None,
+    profile: _Profile = None,
+    data: _Data = None,
+    out: Annotated[Path | None, Option(help="The figures go to OUT/PROFILE. Default: reports.")] = None,
+    changes: _Set = None,
+) -> None:
+    """Measure the speed and memory of each job on this machine."""
+    from visdial_repro.replication.benchmark import benchmark
+
+    benchmark(jobs or (), profile=profile, data=data, out=out, set=changes or ())
+
+# %% ../nbs/cli.ipynb #5a596999
 data_app = typer.Typer(help="See what a data folder lacks, and fetch it.", no_args_is_help=True, rich_markup_mode=None)
 app.add_typer(data_app, name="data")
 
@@ -203,7 +233,7 @@ def download_command(data: _Folder = None, profile: _RealProfile = None, manifes
     if lacking := [need for need in status.missing if any(needs.get(need) for needs in status.targets.values())]:
         raise InputError(f"Could not fetch: {', '.join(lacking)}. The manual steps are above.")
 
-# %% ../nbs/cli.ipynb #5a596999
+# %% ../nbs/cli.ipynb #9b622f11
 @app.command("extract")
 def extract_command(
     pictures: Annotated[Path, Argument(help="A folder of pictures whose names end in their image ids.")],
@@ -227,7 +257,7 @@ def extract_command(
             "\n".join([f"{len(done.failed):,} of the pictures failed and are left out.", *done.failed.values()])
         )
 
-# %% ../nbs/cli.ipynb #4559fcad
+# %% ../nbs/cli.ipynb #4a868895
 @app.command("ask")
 def ask_command(
     model: Annotated[Path, Argument(help="A model folder.")],
@@ -259,7 +289,7 @@ def ask_command(
         with atomic(figure) as file:
             talk.figure().savefig(file, format=figure.suffix[1:].lower(), dpi=130)
 
-# %% ../nbs/cli.ipynb #c8140a36
+# %% ../nbs/cli.ipynb #457baa4e
 def main() -> None:
     """The `visdial-repro` program."""
     try:

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['atomic', 'write_bytes', 'write_json', 'locked', 'plain_name', 'reading_download', 'first_bytes', 'open_download',
-           'read_json']
+           'read_json', 'shipped']
 
 # %% ../../nbs/base/03_files.ipynb #21fed776
 import codecs
@@ -20,6 +20,7 @@ from typing import IO, Any
 import msgspec
 from filelock import FileLock, Timeout
 
+import visdial_repro
 from .errors import InputError
 
 # %% ../../nbs/base/03_files.ipynb #3c69ee6b
@@ -116,3 +117,9 @@ def read_json(path: Path, shape: Any, what: str) -> Any:
             f"{path} is not valid UTF-8 JSON ({error}); it starts with {content[:20]!r}. "
             "It may be cut off, an error page, or saved in another encoding."
         ) from error
+
+# %% ../../nbs/base/03_files.ipynb #3855d195
+def shipped(in_checkout: str, in_package: str) -> Path:
+    """The path of a file or folder that comes with the project."""
+    package = Path(visdial_repro.__file__).parent
+    return package / in_package if (package / in_package).exists() else package.parent / in_checkout

@@ -51,6 +51,11 @@ class DialogModel(nn.Module, ABC, Generic[Config]):
         self.config, self.vocabulary, self.channels = config, list(vocabulary), channels
 
     @classmethod
+    def heads_for(cls, config: Config) -> tuple[str, ...]:
+        """The heads that a model with these settings will have."""
+        return cls.heads
+
+    @classmethod
     def check(cls, config: Config, split: Split) -> None:
         """Raise an `InputError` if the model cannot work on `split`."""
 
@@ -84,7 +89,7 @@ class DialogModel(nn.Module, ABC, Generic[Config]):
     def batcher(self, split: Split) -> Batcher:
         """A function from rounds to a training batch: CPU tensors in any nest of tuples and dicts.
 
-        It runs in a second thread, so it must draw its random numbers from the generator alone.
+        It may run in a helper process, so it must draw its random numbers from the generator alone.
         """
 
     @abstractmethod

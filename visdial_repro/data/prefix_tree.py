@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['PrefixTree', 'prefix_tree']
 
-# %% ../../nbs/data/17_prefix_tree.ipynb #a18e6552
+# %% ../../nbs/data/17_prefix_tree.ipynb #8a6088bf
 from typing import NamedTuple
 
 import numpy as np
@@ -14,7 +14,7 @@ from torch import Tensor
 
 from .ragged import Ints, Ragged
 
-# %% ../../nbs/data/17_prefix_tree.ipynb #43e7764f
+# %% ../../nbs/data/17_prefix_tree.ipynb #7aca6abf
 class PrefixTree(NamedTuple):
     """The distinct prefixes of some sequences, numbered level by level."""
 
@@ -23,8 +23,13 @@ class PrefixTree(NamedTuple):
     level_sizes: list[int]
     paths: Tensor  # (tokens of all sequences,): the node of each token
     ends: Tensor  # (sequences,): the node of each whole sequence
+    forks: Tensor  # `parents`, with each level's repeats left out
+    fork_sizes: list[int]
+    fork_of: Tensor  # (nodes,): each node's place among its level's forks
+    words: Tensor  # the distinct tokens
+    word_of: Tensor  # (nodes,): into `words`
 
-# %% ../../nbs/data/17_prefix_tree.ipynb #183eb51a
+# %% ../../nbs/data/17_prefix_tree.ipynb #53a22cad
 def prefix_tree(sequences: Ragged, roots: Ints | None = None) -> PrefixTree:
     """Merge non-empty sequences into a tree. `roots` is (sequences,); by default they all share root 0."""
     lengths, base = sequences.lengths, int(sequences.values.max()) + 1
@@ -41,4 +46,14 @@ def prefix_tree(sequences: Ragged, roots: Ints | None = None) -> PrefixTree:
         built += len(level)
     parents, tokens = map(torch.from_numpy, np.divmod(np.concatenate(levels), base))
     ends = torch.from_numpy(paths[sequences.starts[1:] - 1])
-    return PrefixTree(tokens, parents, [len(level) for level in levels], torch.from_numpy(paths), ends)
+    forks, fork_of = zip(*(np.unique(level // base, return_inverse=True) for level in levels), strict=True)
+    shared = torch.from_numpy(np.concatenate(forks)), list(map(len, forks)), torch.from_numpy(np.concatenate(fork_of))
+    return PrefixTree(
+        tokens,
+        parents,
+        list(map(len, levels)),
+        torch.from_numpy(paths),
+        ends,
+        *shared,
+        *tokens.unique(return_inverse=True),
+    )

@@ -10,6 +10,7 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -21,11 +22,13 @@ from ..base.cache import digest, file_fingerprint, save_array
 from ..base.errors import InputError
 from ..base.files import locked, write_json
 from ..base.progress import progress, say
+from ..contract.devices import at_once
 from ..contract.model import DialogModel
+from ..contract.processes import everyone, on_first, place
 from ..data.features import Features
 from ..data.folder import DataFolder, Split
 from ..data.ragged import Floats, Ints
-from .hardware import accelerator, autocast, choose_precision
+from .hardware import accelerator, autocast, choose_precision, short_of_memory
 from .jobs import check_kind, check_split
 from .model_folder import dialog_hashes, load_model, model_class, read_card, read_trained_on
 from ..metrics.bootstrap import intervals
@@ -37,6 +40,15 @@ from ..metrics.submissions import write_submission
 _DRAFT_SECONDS = 30
 
 
+def _read_draft(draft: Path | None, split: Split) -> Floats:
+    if draft and draft.exists():
+        with suppress(OSError, ValueError, EOFError):  # a damaged draft is only time lost
+            scores = np.load(draft)
+            say(f"resumed from round {len(scores):,} of {len(split.dialogs.ranked):,}")
+            return scores
+    return np.zeros((0, split.dialogs.options.shape[1]), np.float32)
+
+
 @torch.no_grad()
 def score_split(
     model: DialogModel[Any],
@@ -44,28 +56,28 @@ def score_split(
     head: str = "disc",
     *,
     precision: str = "auto",
-    batch_size: int = 16,
+    batch_size: int | None = None,
     draft: Path | None = None,
 ) -> Floats:
     """Score every round in `split.dialogs.ranked`: (rounds, options), float32. `batch_size` counts dialogs."""
     _check_model(model, split, head)
-    if batch_size < 1:
+    if batch_size is not None and batch_size < 1:
         raise InputError(f"The batch size must be at least 1, not {batch_size}.")
-    done = [np.zeros((0, split.dialogs.options.shape[1]), np.float32)]
-    if draft and draft.exists():
-        with suppress(OSError, ValueError, EOFError):  # a damaged draft is only time lost
-            done = [np.load(draft)]
-            say(f"resumed from round {len(done[0]):,} of {len(split.dialogs.ranked):,}")
-    rounds, device, saved = split.dialogs.ranked[len(done[0]) :], accelerator().device, time.monotonic()
-    batches = np.split(rounds, np.flatnonzero(np.diff(split.dialogs.dialog[rounds] // batch_size)) + 1)
-    model.to(device).eval()
-    with autocast(choose_precision(precision, model, device), device):
-        for scores in progress(
-            model.scores(split, batches, head) if len(rounds) else (), f"scoring {split.name}", total=len(batches)
-        ):
-            done.append(scores.float().cpu().numpy())
-            if draft and time.monotonic() - saved > _DRAFT_SECONDS:
-                save_array(draft, np.concatenate(done))
+    device, (process, processes), saved = accelerator().device, place(), time.monotonic()
+    done = [on_first(lambda: _read_draft(draft, split))]
+    rounds, precision = split.dialogs.ranked[len(done[0]) :], everyone(choose_precision(precision, model, device))[0]
+    with short_of_memory("Pass a smaller --batch-size."), autocast(precision, device):
+        model.to(device).eval()
+        size = batch_size or min(everyone(at_once(device, cpu=16, gpu=64, bytes_each=2**28)))
+        batches = (
+            np.split(rounds, np.flatnonzero(np.diff(split.dialogs.dialog[rounds] // size)) + 1) if len(rounds) else []
+        )
+        mine = iter(model.scores(split, batches[process::processes], head) if process < len(batches) else ())
+        for _ in progress(turns := range(0, len(batches), processes), f"scoring {split.name}", total=len(turns)):
+            scores = next(mine, None)
+            done += everyone(done[0][:0] if scores is None else scores.float().cpu().numpy())
+            if draft and everyone(time.monotonic() - saved > _DRAFT_SECONDS)[0]:
+                on_first(partial(save_array, draft, np.concatenate(done)))
                 saved = time.monotonic()
     return np.concatenate(done)
 
@@ -139,7 +151,7 @@ def evaluate(
     split: str = "val",
     head: str = "disc",
     precision: str = "auto",
-    batch_size: int = 16,
+    batch_size: int | None = None,
     features: str | None = None,
     history: int | None = None,
     gen_score: str | None = None,
@@ -164,7 +176,7 @@ def evaluate(
         chosen = choose_precision(precision, model, accelerator().device)
         draft = out / f".draft-{digest(weights, vars(model.config), inputs.fingerprint(), head, chosen)}.npy"
         members.append(score_split(model, inputs, head, precision=chosen, batch_size=batch_size, draft=draft))
-        save_array(draft, members[-1])
+        on_first(partial(save_array, draft, members[-1]))
         drafts.append(draft)
         used.append({"name": each.name, "weights": weights, "precision": chosen} | _about(inputs.features))
     result = combine(members, splits[0])
@@ -176,7 +188,7 @@ def evaluate(
         **changes,
         "models": used,
     }
-    _write(result, splits[0], record, out)
+    on_first(lambda: _write(result, splits[0], record, out))
     for draft in drafts:
-        draft.unlink(missing_ok=True)
+        on_first(partial(draft.unlink, missing_ok=True))
     return result

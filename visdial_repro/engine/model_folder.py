@@ -18,6 +18,8 @@ import numpy as np
 import safetensors.torch
 import torch
 from numpy.typing import NDArray
+from torch import nn
+from torch.overrides import TorchFunctionMode
 
 from .. import __version__
 from ..base.cache import save_array
@@ -107,13 +109,23 @@ def model_class(name: str, folder: Path) -> type[DialogModel[Any]]:
     return found
 
 # %% ../../nbs/engine/02_model_folder.ipynb #12645f12
+class _Undrawn(TorchFunctionMode):
+    """Skips the drawing of random weights, which takes longer than reading the stored ones."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (nn.init.normal_, nn.init.uniform_, nn.init.kaiming_uniform_):
+            return kwargs["tensor"]
+        return func(*args, **kwargs or {})
+
+
 def load_model(folder: Path | str, **changes: Any) -> DialogModel[Any]:
     """Load a model on the CPU, ready to evaluate. `changes` alter settings that need no other weights."""
     folder = Path(folder)
     card = read_card(folder)
     kind = model_class(card.model, folder)
     config = changed(kind.config_type(), card.config | changes)
-    model = kind(config, read_json(folder / "vocabulary.json", list[str], "a vocabulary"), card.channels)
+    with _Undrawn():
+        model = kind(config, read_json(folder / "vocabulary.json", list[str], "a vocabulary"), card.channels)
     path = folder / "model.safetensors"
     try:
         model.load_weights(safetensors.torch.load_file(path), str(path))

@@ -5,9 +5,9 @@
 # %% auto #0
 __all__ = ['probe', 'why_stale', 'StaleRunError', 'RunStore', 'scores_path', 'stored_scores']
 
-# %% ../../nbs/engine/08_runs.ipynb #6d23dec8
+# %% ../../nbs/engine/08_runs.ipynb #bff213f3
 import itertools
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -20,15 +20,18 @@ from ..base.cache import digest, save_array
 from ..base.errors import InputError
 from ..base.files import read_json, write_json
 from ..base.progress import say
+from ..contract.processes import alone, on_first
 from ..data.folder import Split
 from ..data.ragged import Floats
 from .evaluation import score_split
+from .hardware import accelerator
 from .jobs import Identity, Job, run_name
 from .loop import run_job
 from .model_folder import load_model
 
-# %% ../../nbs/engine/08_runs.ipynb #4670d548
+# %% ../../nbs/engine/08_runs.ipynb #7b1df213
 @torch.no_grad()
+@alone()
 def probe(folder: Path, split: Split) -> dict[str, list[float]]:
     """A stored model's losses and scores on a few rounds of `split`, on the CPU in float32."""
     model = load_model(folder)
@@ -53,7 +56,7 @@ def why_stale(job: Job, folder: Path) -> str | None:
             return f"today's code does not reproduce its {name}"
     return None
 
-# %% ../../nbs/engine/08_runs.ipynb #b84f3e53
+# %% ../../nbs/engine/08_runs.ipynb #5f0e2e13
 class StaleRunError(InputError):
     """A stored run no longer stands for its recipe, and the user has not said what to do."""
 
@@ -68,7 +71,7 @@ class RunStore:
     def is_done(self, job: Job) -> bool:
         """Whether `job` needs no training. Raises if its run is stale and nobody has said what to do."""
         folder = self.path / run_name(job)
-        return not self._outdated(job, folder) and (folder / "probe.json").exists()
+        return on_first(lambda: not self._outdated(job, folder) and (folder / "probe.json").exists())
 
     def _outdated(self, job: Job, folder: Path) -> bool:
         reason = None if self.stale == "reuse" else why_stale(job, folder)
@@ -79,23 +82,28 @@ class RunStore:
             )
         return reason is not None
 
+    def _take(self, job: Job, folder: Path, held: ExitStack) -> bool:
+        """Lock a run's folder, move a stale run out of it, and say whether it needs training."""
+        lock = FileLock(self.path / f".{folder.name}.lock")
+        try:
+            held.enter_context(lock.acquire(timeout=0))
+        except Timeout:
+            say(f"Waiting for another process that is using {folder.name}")
+            held.enter_context(lock.acquire())
+        if self._outdated(job, folder):
+            aside = (folder.with_name(f"{folder.name}.stale-{number}") for number in itertools.count(1))
+            folder.rename(next(path for path in aside if not path.exists()))
+        return not (folder / "probe.json").exists()
+
     def run(self, job: Job, label: str = "a model") -> Path:
         """The job's model folder, trained first if need be."""
         folder = self.path / run_name(job)
-        lock = FileLock(self.path / f".{folder.name}.lock")
-        try:
-            held = lock.acquire(timeout=0)
-        except Timeout:
-            say(f"Waiting for another process that is using {folder.name}")
-            held = lock.acquire()
-        with held:
-            if self._outdated(job, folder):
-                aside = (folder.with_name(f"{folder.name}.stale-{number}") for number in itertools.count(1))
-                folder.rename(next(path for path in aside if not path.exists()))
-            if not (folder / "probe.json").exists():
+        accelerator()  # joins the other processes, if there are any
+        with ExitStack() as held:
+            if on_first(lambda: self._take(job, folder, held)):
                 say(f"Training {label} as {folder.name}")
                 run_job(job, folder, start=self.start_of)
-                write_json(folder / "probe.json", probe(folder, job.split), indent=-1)
+                on_first(lambda: write_json(folder / "probe.json", probe(folder, job.split), indent=-1))
         return folder
 
     def start_of(self, job: Job) -> Path | None:
@@ -108,12 +116,20 @@ def scores_path(run: Path, split: Split, head: str, precision: str, **changes: A
     return run / "scores" / f"{split.name}-{head}-{digest(split.fingerprint(), precision, changes)}.npy"
 
 
+def _read_scores(path: Path) -> Floats | None:
+    with suppress(OSError, ValueError, EOFError):  # absent or damaged
+        return np.load(path)
+    return None
+
+
 def stored_scores(run: Path, split: Split, head: str, precision: str, **changes: Any) -> Floats:
     """A run's scores on `split`, computed once."""
     path = scores_path(run, split, head, precision, **changes)
-    with suppress(OSError, ValueError, EOFError):  # absent or damaged
-        return np.load(path)
-    scores = score_split(load_model(run, **changes), split, head, precision=precision, draft=path.with_suffix(".draft"))
-    save_array(path, scores)
-    path.with_suffix(".draft").unlink(missing_ok=True)
+    if (stored := on_first(lambda: _read_scores(path))) is not None:
+        return stored
+    scores = score_split(
+        load_model(run, **changes), split, head, precision=precision, draft=(draft := path.with_suffix(".draft"))
+    )
+    on_first(lambda: save_array(path, scores))
+    on_first(lambda: draft.unlink(missing_ok=True))
     return scores

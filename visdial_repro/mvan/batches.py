@@ -99,9 +99,10 @@ class Context(NamedTuple):
     pictures: Pictures
 
 # %% ../../nbs/mvan/02_batches.ipynb #898b5808
-def _pictures(split: Split, dialogs: Ints, owner: Ints, *, normalise: bool) -> Pictures:
-    blocks = [split.features.read(image, details=False).features for image in split.dialogs.image_ids[dialogs].tolist()]
-    if normalise:
+def _pictures(split: Split, dialogs: Ints, owner: Ints, config: MvanConfig) -> Pictures:
+    images, blank = split.dialogs.image_ids[dialogs].tolist(), np.zeros((1, split.features.channels), np.float32)
+    blocks = [split.features.read(image, details=False).features if config.picture else blank for image in images]
+    if config.normalise_regions:
         blocks = [block / np.linalg.norm(block, axis=0).clip(1e-12) for block in blocks]
     counts = np.array([len(block) for block in blocks])
     pairs = Ragged.from_lengths(np.arange(counts.sum()), counts).take(owner)
@@ -170,7 +171,7 @@ class MvanBatcher:
             counts = np.maximum.reduceat(round_ids, firsts)
             visible = visible_entries(round_ids, self.config.history)
             history = _history(self.texts.history(dialog[firsts], counts), counts, visible)
-        pictures = _pictures(self.split, dialog[firsts], asked.owners, normalise=self.config.normalise_regions)
+        pictures = _pictures(self.split, dialog[firsts], asked.owners, self.config)
         words = padding_for(np.add.reduceat(questions.lengths, firsts))
         return Context(sentences(questions), padding_for(asked.lengths), words, history, pictures)
 

@@ -34,6 +34,7 @@ class MvanConfig:
     decoder: Literal["disc", "gen", "both"] = "disc"
     context_matching: bool = True
     topic_aggregation: bool = True
+    picture: bool = True  # False gives every dialog the same blank one
     history: Annotated[int, msgspec.Meta(ge=0, le=2**31)] | None = (
         None  # entries seen, the caption included; None for all
     )

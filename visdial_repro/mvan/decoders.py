@@ -11,12 +11,12 @@ import torch
 from accelerate.utils import send_to_device
 from torch import Tensor, nn
 
+from ..contract.devices import Dropout
 from ..data.prefix_tree import PrefixTree, prefix_tree
 from ..data.ragged import Ints
 from ..data.words import END, PAD, START, UNKNOWN
 from .batches import Continuations, Texts
 from .config import MvanConfig
-from .layers import Dropout
 from .text_encoders import TreeLstm
 
 # %% ../../nbs/mvan/09_decoders.ipynb #c0a7886f
@@ -29,7 +29,7 @@ class DiscriminativeDecoder(nn.Module):
 
     def read(self, tree: PrefixTree, embedding: nn.Embedding) -> Tensor:
         """The vector of each sequence in the tree: (sequences, hidden)."""
-        return self.lstm(embedding(tree.tokens), tree).index_select(0, tree.ends)
+        return self.lstm(tree, embedding).index_select(0, tree.ends)
 
     def forward(self, *, encoded: Tensor, vectors: Tensor, choices: Tensor) -> Tensor:
         """Score the (rounds, options) `choices` among `vectors`. A choice of -1 gets minus infinity."""
@@ -41,10 +41,12 @@ def read_answers(
     decoder: DiscriminativeDecoder, embedding: nn.Embedding, texts: Texts, options: Ints
 ) -> tuple[Tensor, Ints]:
     """Read each distinct answer among `options` once. Return the vectors, and each pool answer's row in them."""
-    answers = np.unique(options.clip(0))
-    ends = prefix_tree(texts.options(answers)).ends.numpy()
-    _, first, rows = np.unique(ends, return_index=True, return_inverse=True)
-    slices = np.array_split(answers[first], len(first) // 8192 + 1)
+    answers = np.array(sorted(np.unique(options.clip(0)).tolist(), key=texts.dialogs.answers.__getitem__))
+    _, first, alike = np.unique(
+        prefix_tree(texts.options(answers)).ends.numpy(), return_index=True, return_inverse=True
+    )
+    rows = np.argsort(np.argsort(first))[alike]
+    slices = np.array_split(answers[np.sort(first)], len(first) // 4096 + 1)
     trees = (send_to_device(prefix_tree(texts.options(part)), embedding.weight.device) for part in slices)
     row_of = np.full(len(texts.dialogs.answers) + 1, -1)  # the extra place keeps option -1 at -1
     row_of[answers] = rows
@@ -62,9 +64,12 @@ class GenerativeDecoder(nn.Module):
     def forward(self, encoded: Tensor, answers: Continuations, embedding: nn.Embedding) -> Tensor:
         """The log-probability of every target token: (tokens,)."""
         tree, targets = answers.tree, answers.targets
-        states = self.dropout(self.lstm(embedding(tree.tokens), tree, encoded))  # (nodes, hidden)
-        nodes_at_once = max(1, (2**22 if states.is_cpu else 2**27) // self.to_words.out_features)
-        totals = torch.cat([self.to_words(part).float().logsumexp(dim=1) for part in states.split(nodes_at_once)])
+        states = self.dropout(self.lstm(tree, embedding, encoded))  # (nodes, hidden)
+        nodes_at_once = max(1, (2**27 if states.is_cuda else 2**22) // self.to_words.out_features)
+        slices = (self.to_words(part).float() for part in states.split(nodes_at_once))
+        totals = torch.cat(
+            [each[:, 0] - each.log_softmax(dim=1)[:, 0] for each in slices]
+        )  # log-sum-exp, in one kernel
         weights, biases = self.to_words.weight.index_select(0, targets), self.to_words.bias.index_select(0, targets)
         logits = (states.index_select(0, tree.paths).float() * weights).sum(dim=1) + biases
         return logits - totals.index_select(0, tree.paths)

@@ -10,10 +10,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ..contract.devices import Dropout
 from ..data.padding import masked_softmax
 from .batches import Context, Pictures
 from .config import MvanConfig
-from .layers import Dropout, GatedTransform, linear
+from .layers import GatedTransform, linear
 
 # %% ../../nbs/mvan/07_modality_alignment.ipynb #185983be
 class TopicView(nn.Module):

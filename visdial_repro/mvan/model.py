@@ -19,6 +19,7 @@ from torch import Tensor, nn
 from ..base.errors import InputError
 from ..base.progress import say
 from ..contract.model import Attention, DialogModel
+from ..contract.processes import batch_mean
 from ..data.folder import DataFolder, Split, only_one
 from ..data.glove import read_glove
 from ..data.ragged import Ints
@@ -61,13 +62,17 @@ class Mvan(DialogModel[MvanConfig]):
 
     def __init__(self, config: MvanConfig, vocabulary: Sequence[str], channels: int) -> None:
         super().__init__(config, vocabulary, channels)
-        self.heads = ("disc", "gen", "joint") if config.decoder == "both" else (config.decoder,)
+        self.heads = self.heads_for(config)
         self.embedding = nn.Embedding(len(vocabulary), config.embedding, padding_idx=PAD)
         self.encoder = Encoder(config, channels)
         if "disc" in self.heads:
             self.disc = DiscriminativeDecoder(config)
         if "gen" in self.heads:
             self.gen = GenerativeDecoder(config, len(vocabulary))
+
+    @classmethod
+    def heads_for(cls, config: MvanConfig) -> tuple[str, ...]:
+        return ("disc", "gen", "joint") if config.decoder == "both" else (config.decoder,)
 
     @classmethod
     def input_files(cls, config: MvanConfig, data: DataFolder) -> dict[str, Path]:
@@ -88,9 +93,9 @@ class Mvan(DialogModel[MvanConfig]):
         if batch.options:
             vectors = self.disc.read(batch.options.tree, self.embedding)
             scores = self.disc(encoded=encoded, vectors=vectors, choices=batch.options.choices)
-            losses["disc"] = F.cross_entropy(scores, batch.options.target)
+            losses["disc"] = batch_mean(F.cross_entropy(scores, batch.options.target, reduction="none"))
         if batch.answers:
-            losses["gen"] = -self.gen(encoded, batch.answers, self.embedding).mean()
+            losses["gen"] = -batch_mean(self.gen(encoded, batch.answers, self.embedding))
         return losses
 
     def scores(self, split: Split, batches: Sequence[Ints], head: str) -> Iterator[Tensor]:

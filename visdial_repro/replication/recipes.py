@@ -16,6 +16,7 @@ from typing import Any
 
 from ..base.errors import InputError, check_name
 from ..base.settings import load_settings
+from ..baselines.popularity import NoSettings, Popularity
 from ..contract.recipe import Recipe
 from ..data.folder import DataFolder
 from ..data.toy_world import SAMPLE_WORLD, World, toy_world
@@ -125,6 +126,7 @@ VARIANTS: dict[str, dict[str, Any]] = {
     "mvan-no-topic-no-history": {"topic_aggregation": False, "history": 0},
     "mvan-no-context": {"context_matching": False},
     "mvan-no-context-no-history": {"context_matching": False, "history": 0},
+    "mvan-no-picture": {"picture": False},
     "utc": {},
     "utc-disc": {"tasks": "disc"},
     "utc-gen": {"tasks": "gen"},
@@ -134,6 +136,7 @@ VARIANTS: dict[str, dict[str, Any]] = {
     "utc-vqa-cc": {},
     "utc-dense": {"dense": True},
     "visdial-bert": {"tasks": "disc"},
+    "popularity": {},
 }
 
 # %% ../../nbs/replication/01_recipes.ipynb #840fbca5
@@ -144,7 +147,9 @@ _CONTINUES = {
 
 
 def _variant(name: str, sizes: Profile, *, own: Mapping[str, Any], shared: Mapping[str, Any]) -> Recipe:
-    recipe = (sizes.mvan if name.startswith("mvan") else sizes.utc).set(**sizes.schedules.get(name, {}))
+    check_name(name, VARIANTS, "recipe")
+    family = {"mvan": sizes.mvan, "popularity": Recipe(Popularity, NoSettings(), max_steps=1)}
+    recipe = family.get(name.partition("-")[0], sizes.utc).set(**sizes.schedules.get(name, {}))
     changes = {key: value for key, value in shared.items() if key in recipe.settings()}
     if name in _CONTINUES:
         earlier, checkpoint = _CONTINUES[name]
@@ -183,7 +188,6 @@ def get_recipe(name: str, profile: str | None = None, /, **changes: Any) -> Reci
     """The named recipe at a profile's size, with keys changed. An earlier training shares those of data and shape."""
     if ":" in name:
         return _user_recipe(name, get_profile(profile)).set(**changes)
-    check_name(name, VARIANTS, "recipe")
     return _variant(
         name, get_profile(profile), own=changes, shared={key: changes[key] for key in changes.keys() & _INHERITED}
     )
@@ -192,7 +196,7 @@ def get_recipe(name: str, profile: str | None = None, /, **changes: Any) -> Reci
 def table_recipe(name: str, sizes: Profile, changes: Mapping[str, Any]) -> Recipe:
     """The same for a table, whose changes apply to every training that has such a key."""
     if ":" in name:
-        recipe = _user_recipe(name, sizes)
+        mvan, utc = (_variant(each, sizes, own={}, shared=changes) for each in ("mvan", "utc"))
+        recipe = _user_recipe(name, replace(sizes, mvan=mvan, utc=utc))  # so that it shares their starting runs
         return recipe.set(**{key: value for key, value in changes.items() if key in recipe.settings()})
-    check_name(name, VARIANTS, "recipe")
     return _variant(name, sizes, own={}, shared=changes)

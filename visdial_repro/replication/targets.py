@@ -40,6 +40,8 @@ class Target:
 
     title: str
     rows: tuple[Row, ...] = ()
+    open_to: str | None = None  # a recipe of the user's gets a val row here if it has this head
+    on_subsets: bool = False  # whether its rows are repeated for each list of image ids in the data folder
 
 # %% ../../nbs/replication/03_targets.ipynb #41132d23
 def history_rows(*, retrain: bool = False) -> tuple[Row, ...]:
@@ -88,9 +90,17 @@ _COLUMNS = (
     Row("UTC, generative", "utc", head="gen"),
 )
 
-# %% ../../nbs/replication/03_targets.ipynb #8701c0a0
+# %% ../../nbs/replication/03_targets.ipynb #299d0c36
+_COMPARED = (
+    Row("Popular answers", "popularity"),
+    Row("MVAN, no picture", "mvan-no-picture"),
+    *_TABLE3[1::-1],
+    *_COLUMNS[1:],
+)
+
+# %% ../../nbs/replication/03_targets.ipynb #edcea42e
 TARGETS = {
-    "mvan-table1": Target("MVAN table 1: the discriminative decoder", _TABLE1),
+    "mvan-table1": Target("MVAN table 1: the discriminative decoder", _TABLE1, "disc"),
     "mvan-table2": Target("MVAN table 2: multi-task learning", _TABLE2),
     "mvan-table3": Target("MVAN table 3: ablations", _TABLE3),
     "mvan-figure1": Target("MVAN figure 1: an example dialog"),
@@ -99,9 +109,9 @@ TARGETS = {
     "mvan-figure5": Target("MVAN figure 5: the worst errors", (_MVAN,)),
     "mvan-figure6": Target("MVAN figure 6: more examples of attention", (_MVAN,)),
     "utc-table1": Target(
-        "UTC table 1: the discriminative setting", (Row("VisDial-BERT", "visdial-bert"), Row("UTC", "utc"))
+        "UTC table 1: the discriminative setting", (Row("VisDial-BERT", "visdial-bert"), Row("UTC", "utc")), "disc"
     ),
-    "utc-table2": Target("UTC table 2: the generative setting", (Row("UTC", "utc", head="gen"),)),
+    "utc-table2": Target("UTC table 2: the generative setting", (Row("UTC", "utc", head="gen"),), "gen"),
     "utc-table3": Target(
         "UTC table 3: the test split",
         tuple(Row(*each, split) for split in ("test", "val") for each in _ON_TEST.items()),
@@ -109,19 +119,22 @@ TARGETS = {
     "utc-table4": Target("UTC table 4: ablations", _TABLE4),
     "utc-figure3": Target("UTC figure 3: gains over training each task alone", _TABLE4),
     "utc-figure4": Target("UTC figure 4: attention on the picture", _COLUMNS),
+    "analysis-table1": Target("Baselines, and dialogs that need their history", _COMPARED, "disc", on_subsets=True),
+    "analysis-figure1": Target("Results by round", _COMPARED, "disc"),
+    "analysis-figure2": Target("Results by type of question", _COMPARED, "disc"),
 }
 
 
 def select_targets(names: Iterable[str]) -> list[str]:
-    """Expand a paper's name into its targets. No name at all means every target."""
+    """Expand mvan, utc and analysis into its targets. No name at all means every target."""
     papers = {name.partition("-")[0] for name in TARGETS}
     chosen = []
-    for name in list(names) or sorted(papers):
-        check_name(name, [*papers, *TARGETS], "target")
+    for name in list(names) or TARGETS:
+        check_name(name, [*sorted(papers), *TARGETS], "target")
         chosen += [target for target in TARGETS if name in (target, target.partition("-")[0])]
     return list(dict.fromkeys(chosen))
 
-# %% ../../nbs/replication/03_targets.ipynb #7aeb41e3
+# %% ../../nbs/replication/03_targets.ipynb #3983b049
 def published(target: str) -> pd.DataFrame:
     """The paper's own rows for a table. They were measured on VisDial, by the papers' authors."""
     with (files("visdial_repro.replication") / "published.csv").open("rb") as file:

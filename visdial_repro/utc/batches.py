@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..contract.processes import streams, uniform
 from ..data.folder import Split
 from ..data.ragged import Ints, Ragged, ranges
 from .config import UtcConfig
@@ -35,8 +36,13 @@ def candidate_places(split: Split, rounds: Ints, config: UtcConfig, rng: np.rand
     """Each candidate's place among its round's options: (rounds, candidates)."""
     target, counts = split.dialogs.target[rounds, None], split.dialogs.option_counts[rounds, None]
     if config.dense:
-        return (target + np.arange(counts.max())) % counts
-    further = rng.integers(1, np.maximum(counts, 2), (len(rounds), config.wrong_options))
+        return (target + np.arange(split.dialogs.options.shape[1])) % counts
+    further = np.array(
+        [
+            each.integers(1, max(count, 2), config.wrong_options)
+            for each, count in zip(streams(rng, rounds), counts[:, 0], strict=True)
+        ]
+    )
     return np.hstack([target, (target + further) % counts])
 
 # %% ../../nbs/utc/11_batches.ipynb #c1de4ec5
@@ -96,8 +102,11 @@ class UtcBatcher:
             relevance = answers == answers[:, :1]
             present, usable = np.ones_like(relevance), is_first | ~relevance
             targets = gallery.classes(config.region_classes) if config.region_classes else gallery.features
-            text, words = mask_words(text, self.pieces, config.word_masking, rng)
-            pictures, regions = mask_regions(pictures, targets, config.region_masking, rng)
+            for_words, for_regions = (
+                uniform(rng, each, part.padding.mask.numpy().sum(axis=1)) for part in (text, pictures)
+            )
+            text, words = mask_words(text, self.pieces, config.word_masking, for_words)
+            pictures, regions = mask_regions(pictures, targets, config.region_masking, for_regions)
             masked = (words, regions)
         return Candidates(
             text, pictures, masked, *map(torch.tensor, (rounds, relevance.astype(np.float32), present, usable))

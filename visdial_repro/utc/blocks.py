@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from ..contract.devices import dropout
 from ..data.padding import Padding, masked_softmax
 
 # %% ../../nbs/utc/05_blocks.ipynb #ee3787c4
@@ -75,14 +76,18 @@ class Attention(nn.Module):
 
     def forward(self, rows: Rows, source: Rows | Memory) -> Rows:
         rate = self.dropout * self.training
-        found = F.scaled_dot_product_attention(self._by_head(self.query, rows), *self.remember(source), dropout_p=rate)
+        memory = self.remember(source)
+        if rate and rows.states.is_cpu:  # a CPU has no fused attention with dropout, and our masks are cheaper
+            found = dropout(self.weights(rows, memory), rate) @ memory.values
+        else:
+            found = F.scaled_dot_product_attention(self._by_head(self.query, rows), *memory, dropout_p=rate)
         change = self.output(rows.padding.unpad(found.transpose(1, 2).flatten(2)))
-        return Rows(self.norm(rows.states + F.dropout(change, rate)), rows.padding)
+        return Rows(self.norm(rows.states + dropout(change, rate)), rows.padding)
 
     def weights(self, rows: Rows, source: Rows | Memory) -> Tensor:
-        """The weights that `forward` never writes out, for figures: (sequences, heads, queries, keys)."""
+        """The weights, written out: (sequences, heads, queries, keys)."""
         queries, memory = self._by_head(self.query, rows), self.remember(source)
-        return masked_softmax(queries @ memory.keys.mT / queries.shape[-1] ** 0.5, memory.visible)
+        return masked_softmax((queries / queries.shape[-1] ** 0.5) @ memory.keys.mT, memory.visible)
 
 # %% ../../nbs/utc/05_blocks.ipynb #a3714222
 class Block(nn.Module):
@@ -98,7 +103,7 @@ class Block(nn.Module):
         for attention, source in zip(self.attentions, sources, strict=True):
             rows = attention(rows, source)
         change = self.reduce(F.gelu(self.expand(rows.states)))
-        return Rows(self.norm(rows.states + F.dropout(change, self.dropout * self.training)), rows.padding)
+        return Rows(self.norm(rows.states + dropout(change, self.dropout * self.training)), rows.padding)
 
     def forward(self, rows: Rows, *sources: Rows | Memory) -> Rows:
         if self.recompute and self.training:

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ..contract.devices import Dropout
 from ..data.padding import Padding, padding_for
 from ..data.prefix_tree import prefix_tree
 from ..data.ragged import Ints, Ragged, join_rows, ranges
@@ -62,7 +63,7 @@ class Decoder(nn.Module):
 
     def __init__(self, config: UtcConfig, words: int) -> None:
         super().__init__()
-        width, self.dropout = config.decoder_width, nn.Dropout(config.dropout)
+        width, self.dropout = config.decoder_width, Dropout(config.dropout)
         self.from_text, self.from_vision = nn.Linear(config.text_width, width), nn.Linear(config.vision_width, width)
         self.words, self.positions = nn.Embedding(words, width), nn.Embedding(config.positions, width)
         self.norm, self.output = layer_norm(width), nn.Sequential(transform(width), nn.Linear(width, words))

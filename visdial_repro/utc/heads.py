@@ -10,6 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ..contract.devices import Dropout, full_precision
+from ..contract.processes import batch_mean
 from .blocks import Rows, transform
 from .config import UtcConfig
 from .sequences import Masked
@@ -27,7 +29,7 @@ class WordHead(nn.Module):
 
     def loss(self, words: Rows, masked: Masked, embedding: nn.Embedding) -> Tensor:
         logits = self(words.states.index_select(0, masked.rows), embedding)
-        return F.cross_entropy(logits, masked.targets, reduction="sum") / max(len(logits), 1)
+        return batch_mean(F.cross_entropy(logits, masked.targets, reduction="none"))
 
 
 class RegionHead(nn.Module):
@@ -44,8 +46,8 @@ class RegionHead(nn.Module):
     def loss(self, regions: Rows, masked: Masked) -> Tensor:
         guess = self(regions.states.index_select(0, masked.rows))
         if self.classes:
-            return F.kl_div(guess.log_softmax(dim=1), masked.targets, reduction="sum") / max(len(guess), 1)
-        return F.mse_loss(guess, masked.targets, reduction="sum") / max(guess.numel(), 1)
+            return batch_mean(F.kl_div(guess.log_softmax(dim=1), masked.targets, reduction="none").sum(dim=1))
+        return batch_mean(F.mse_loss(guess, masked.targets, reduction="none"))
 
 # %% ../../nbs/utc/07_heads.ipynb #e6dfcd16
 class NextSentenceHead(nn.Module):
@@ -57,11 +59,11 @@ class NextSentenceHead(nn.Module):
             nn.Linear(config.text_width, config.co_width),
             nn.Linear(config.vision_width, config.co_width),
         )
-        self.dropout, self.output = nn.Dropout(config.dropout), nn.Linear(config.co_width, 2)
+        self.dropout, self.output = Dropout(config.dropout), nn.Linear(config.co_width, 2)
 
     def forward(self, *, word: Tensor, region: Tensor) -> Tensor:
         """One score for each pair of rows: the states of [CLS] and of [IMG]."""
-        with torch.autocast(word.device.type, enabled=False):
+        with full_precision(word.device):
             pooled = self.text(word.float()).relu() * self.vision(region.float()).relu()
             match, mismatch = self.output(self.dropout(pooled)).unbind(dim=1)
         return match - mismatch
@@ -69,10 +71,10 @@ class NextSentenceHead(nn.Module):
 
 def next_sentence_loss(scores: Tensor, *, is_true: Tensor) -> Tensor:
     """Equation 8, from the scores."""
-    return F.binary_cross_entropy_with_logits(scores, is_true.float())
+    return batch_mean(F.binary_cross_entropy_with_logits(scores, is_true.float(), reduction="none"))
 
 # %% ../../nbs/utc/07_heads.ipynb #5fcc7fd5
 def dense_loss(scores: Tensor, *, relevance: Tensor, present: Tensor) -> Tensor:
     """All three are (rounds, options). `present` is false where a round has fewer options."""
     log_probabilities = scores.masked_fill(~present, -torch.inf).log_softmax(dim=1).masked_fill(~present, 0)
-    return -(F.normalize(relevance, p=1, dim=1) * log_probabilities).sum(dim=1).mean()
+    return -batch_mean((F.normalize(relevance, p=1, dim=1) * log_probabilities).sum(dim=1))

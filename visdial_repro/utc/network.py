@@ -8,6 +8,7 @@ __all__ = ['Network']
 # %% ../../nbs/utc/12_network.ipynb #433c3386
 from torch import Tensor, nn
 
+from ..contract.processes import batch_mean
 from .batches import Batch, Candidates
 from .blocks import Rows, initialise
 from .config import UtcConfig
@@ -32,7 +33,8 @@ class Network(nn.Module):
             self.to_encoder = nn.Linear(config.decoder_width, config.text_width)
         self.apply(initialise)
 
-    def _discriminative(self, candidates: Candidates, words: Rows, regions: Rows) -> dict[str, Tensor]:
+    def discriminative_losses(self, candidates: Candidates, words: Rows, regions: Rows) -> dict[str, Tensor]:
+        """Equations 7 and 8, from the encoder's states."""
         scores = self.next_sentence(word=words.first().states, region=regions.first().states).view_as(
             candidates.relevance
         )
@@ -55,12 +57,12 @@ class Network(nn.Module):
         (candidates, questions, answers), config, losses = batch, self.config, {}
         if candidates:
             read, regions = self.encoder(candidates.text, candidates.pictures)
-            losses = self._discriminative(candidates, read, regions)
+            losses = self.discriminative_losses(candidates, read, regions)
         if not (questions and answers):
             return losses
         words, regions = self.encoder(*questions)
         states = self.decoder(self.decoder.read(words=words, regions=regions), answers)
-        losses["gen"] = -log_likelihoods(self.decoder, states, answers).mean() * (
+        losses["gen"] = -batch_mean(log_likelihoods(self.decoder, states, answers)) * (
             config.gen_weight if candidates else 1
         )
         if candidates and (config.answer_contrast or config.context_contrast):

@@ -71,10 +71,8 @@ class Gallery:
         return torch.from_numpy(np.vstack(parts)).float()
 
 # %% ../../nbs/utc/04_pictures.ipynb #380dbd1e
-def mask_regions(
-    pictures: Pictures, targets: Tensor, share: float, rng: np.random.Generator
-) -> tuple[Pictures, Masked]:
-    """Hide each region with probability `share`. `targets` has a row for each distinct row."""
+def mask_regions(pictures: Pictures, targets: Tensor, share: float, draws: Floats) -> tuple[Pictures, Masked]:
+    """Hide each region with probability `share`. `targets` goes with the distinct rows, and `draws` with all."""
     is_region = pictures.padding.places.numpy() % pictures.padding.mask.shape[1] > 0
-    rows = torch.from_numpy(np.flatnonzero((rng.random(len(is_region)) < share) & is_region))
+    rows = torch.from_numpy(np.flatnonzero((draws < share) & is_region))
     return pictures._replace(blanked=rows), Masked(rows, targets[pictures.rows[rows]])

@@ -11,6 +11,7 @@ import torch
 from accelerate.utils import send_to_device
 from torch import Tensor
 
+from ..contract.devices import at_once
 from ..data.ragged import Ints
 from .batches import UtcBatcher
 from .blocks import Memory
@@ -35,11 +36,13 @@ def discriminative_scores(network: Network, batcher: UtcBatcher, rounds: Ints) -
     options, gallery, device = batcher.split.dialogs.options[rounds], batcher.gallery(rounds), device_of(network)
     places = np.flatnonzero(options >= 0)
     rounds, answers = rounds[places // options.shape[1]], options.ravel()[places]
-    scores = torch.full((options.size,), -torch.inf, device=device)
-    for part in helpings(batcher.sequences.lengths(rounds, answers), 2**13 if device.type == "cpu" else 2**16):
+    gallery.features, scores = gallery.features.to(device), torch.full((options.size,), -torch.inf, device=device)
+    tokens = at_once(device, cpu=2**12, gpu=2**16, bytes_each=32 * network.config.text_inner)
+    for part in helpings(batcher.sequences.lengths(rounds, answers), tokens):
         inputs = batcher.sequences.build(rounds[part], answers[part]), gallery.show(batcher.images(rounds[part]))
-        words, regions = network.encoder(*send_to_device(inputs, device), first_only=True)
-        scores[places[part]] = network.next_sentence(word=words.states, region=regions.states)
+        text, pictures, where = send_to_device((*inputs, torch.from_numpy(places[part])), device, non_blocking=True)
+        words, regions = network.encoder(text, pictures, first_only=True)
+        scores[where] = network.next_sentence(word=words.states, region=regions.states)
     return scores.view(options.shape)
 
 # %% ../../nbs/utc/13_ranking.ipynb #bc3c0c3e
@@ -53,8 +56,10 @@ def generative_scores(network: Network, batcher: UtcBatcher, rounds: Ints) -> Te
     """The log-likelihood of each option: (rounds, options), with minus infinity where a round has fewer."""
     options, gallery, device = batcher.split.dialogs.options[rounds], batcher.gallery(rounds), device_of(network)
     steps = batcher.sequences.answers(options.clip(0).ravel()).lengths.reshape(options.shape) + 1
-    scores = torch.empty(options.shape, device=device)
-    for part in helpings(steps.sum(axis=1), 2**11 if device.type == "cpu" else 2**14):
+    gallery.features, scores = gallery.features.to(device), torch.empty(options.shape, device=device)
+    for part in helpings(
+        steps.sum(axis=1), at_once(device, cpu=2**11, gpu=2**15, bytes_each=16 * len(batcher.pieces.vocabulary))
+    ):
         context = read_questions(network, batcher, rounds[part], gallery)
         for columns in np.array_split(np.arange(options.shape[1]), 1 + steps[part].sum(axis=1).max() // 2**12):
             answers = batcher.sequences.answers(options[part][:, columns].clip(0).ravel())

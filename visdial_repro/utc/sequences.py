@@ -15,7 +15,7 @@ from torch import Tensor
 
 from ..data.dialogs import Dialogs
 from ..data.padding import Padding, padding_for
-from ..data.ragged import Ints, Ragged, ranges
+from ..data.ragged import Floats, Ints, Ragged, ranges
 from .config import UtcConfig
 from .wordpieces import WordPieces, tokenise_split
 
@@ -99,9 +99,9 @@ class Masked(NamedTuple):
     targets: Tensor  # (hidden, ...): what to predict there
 
 
-def mask_words(text: Text, pieces: WordPieces, share: float, rng: np.random.Generator) -> tuple[Text, Masked]:
-    """Hide each word with probability `share`."""
+def mask_words(text: Text, pieces: WordPieces, share: float, draws: Floats) -> tuple[Text, Masked]:
+    """Hide each word with probability `share`. `draws` has a uniform random number for each token."""
     tokens = text.tokens.numpy()
-    chosen = (rng.random(len(tokens)) < share) & (tokens != pieces.cls) & (tokens != pieces.sep)
+    chosen = (draws < share) & (tokens != pieces.cls) & (tokens != pieces.sep)
     rows = torch.from_numpy(np.flatnonzero(chosen))
     return text._replace(tokens=text.tokens.index_fill(0, rows, pieces.mask)), Masked(rows, text.tokens[rows])

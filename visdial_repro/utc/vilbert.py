@@ -9,6 +9,7 @@ __all__ = ['TextEmbedding', 'RegionEmbedding', 'Vilbert']
 import torch.nn.functional as F
 from torch import nn
 
+from ..contract.devices import Dropout
 from .blocks import Attention, Block, Rows, layer_norm
 from .config import UtcConfig
 from .pictures import Pictures
@@ -20,7 +21,7 @@ class TextEmbedding(nn.Module):
 
     def __init__(self, config: UtcConfig, words: int) -> None:
         super().__init__()
-        width, self.dropout = config.text_width, nn.Dropout(config.dropout)
+        width, self.dropout = config.text_width, Dropout(config.dropout)
         self.words, self.positions = nn.Embedding(words, width), nn.Embedding(config.positions, width)
         self.segments, self.norm = nn.Embedding(2, width), layer_norm(width)
 
@@ -34,7 +35,7 @@ class RegionEmbedding(nn.Module):
 
     def __init__(self, config: UtcConfig, channels: int) -> None:
         super().__init__()
-        width, self.dropout = config.vision_width, nn.Dropout(config.dropout)
+        width, self.dropout = config.vision_width, Dropout(config.dropout)
         self.features, self.locations, self.norm = nn.Linear(channels, width), nn.Linear(5, width), layer_norm(width)
 
     def forward(self, pictures: Pictures) -> Rows:

@@ -1,0 +1,195 @@
+"""Several processes, machines and jobs give what one process gives."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+import time
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from helpers import PROGRAM, ROOT, edit_dialogs, run
+from hypothesis import given
+from hypothesis import strategies as st
+from safetensors.torch import load_file
+
+from visdial_repro.base.errors import InputError
+from visdial_repro.contract.processes import StepRandom, place, uniform
+from visdial_repro.data.folder import DataFolder
+from visdial_repro.engine import loop, schedule
+from visdial_repro.engine.evaluation import evaluate
+from visdial_repro.engine.jobs import prepare
+from visdial_repro.engine.training import train
+from visdial_repro.replication.launchers import Launcher, local_slots
+from visdial_repro.replication.recipes import get_recipe
+from visdial_repro.replication.study import Study
+from visdial_repro.replication.tables import make_table
+
+TORCHRUN = PROGRAM.with_name("torchrun")
+NO_DROPOUT = ["dropout=0", "lstm_dropout=0"]
+RECIPES = {
+    "mvan-multitask": {"lstm_dropout": 0, "batch_size": 5},
+    "mvan-no-history": {"lstm_dropout": 0},  # some weights get no gradient
+    "utc": {"batch_size": 7, "wrong_options": 2},
+    "utc-dense": {"batch_size": 3, "gradient_checkpointing": True},
+}
+
+
+def one_step(name):
+    return replace(
+        get_recipe(name, "smoke", dropout=0, max_steps=1, warmup=0, learning_rate=1, **RECIPES[name]), start=None
+    )
+
+
+def work(data, out):
+    """One plain gradient step of size 1, so that the weights move by exactly the gradient. Then evaluations."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(loop, "adam", lambda model: torch.optim.SGD(model.parameters()))
+        for name in RECIPES:
+            train(one_step(name), data, out / name)
+    for name, head, size in (("mvan-multitask", "joint", 5), ("utc", "disc", 5), ("utc", "gen", 16)):
+        evaluate(out.parent / "one" / name, data, out / head, head=head, batch_size=size)
+
+
+def test_two_processes_give_the_gradients_and_metrics_of_one(data, tmp_path):
+    def make_uneven(dialogs):
+        for number, dialog in enumerate(dialogs):
+            del dialog["dialog"][10 - number % 4 * (number % 10 > 0) :]  # those with dense labels stay whole
+
+    edit_dialogs(data / "visdial_1.0_train.json", make_uneven)
+    work(data, tmp_path / "one")
+    command = [TORCHRUN, "--standalone", "--nproc-per-node", "2", __file__, data, tmp_path / "two"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0 and "shared among 2 processes" in done.stdout, done.stderr
+
+    for name in RECIPES:
+        before = prepare(one_step(name), DataFolder(data)).starting_model().state_dict()
+        one, two = (load_file(tmp_path / each / name / "model.safetensors") for each in ("one", "two"))
+        assert max((one[key] - before[key]).abs().max() for key in before) > 0.005
+        torch.testing.assert_close(two, one, atol=2e-6, rtol=1e-4)
+    for head in ("joint", "disc", "gen"):  # three batches for two processes, or one
+        one, two = (tmp_path / each / head for each in ("one", "two"))
+        np.testing.assert_allclose(np.load(two / "scores.npy"), np.load(one / "scores.npy"), atol=1e-4)
+        assert json.loads((two / "metrics.json").read_text()) == json.loads((one / "metrics.json").read_text())
+
+
+@pytest.fixture
+def expected(data, tmp_path):
+    """MVAN's table 2 from one process."""
+    study = Study(profile="smoke", data=data, out=tmp_path / "alone", runs=tmp_path / "alone", set=NO_DROPOUT)
+    return make_table(study, "mvan-table2").ours["mrr"].tolist()
+
+
+def check_table(folder, expected):
+    ours = pd.read_csv(folder / "reports/smoke/mvan-table2.csv").query("source == 'ours'")
+    assert ours["mrr"].tolist() == pytest.approx(expected, abs=0.02)
+    (card,) = folder.glob("runs/mvan-*/config.json")
+    assert json.loads(card.read_text())["provenance"]["processes"] == 2
+
+
+def table2(data):
+    return ["replicate", "mvan-table2", "--profile", "smoke", "--data", data, *(f"--set={each}" for each in NO_DROPOUT)]
+
+
+def test_two_torchrun_nodes(expected, data, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    meeting = ["--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={port}", "--no-python"]
+    nodes = [
+        subprocess.Popen(
+            [TORCHRUN, f"--node-rank={rank}", *meeting, PROGRAM, *table2(data)], cwd=tmp_path, stdout=subprocess.PIPE
+        )
+        for rank in (0, 1)
+    ]
+    first, second = (node.communicate(timeout=300)[0] for node in nodes)
+    assert [node.returncode for node in nodes] == [0, 0] and b"Targets written: 1" in first and not second
+    check_table(tmp_path, expected)
+
+
+def test_a_report_notebook_shares_its_runs_through_local_jobs(expected, data, tmp_path):
+    parameters = json.dumps(
+        {"profile": "smoke", "data": str(data), "set": NO_DROPOUT, "gpus_per_run": 2, "submit": "local"}
+    )
+    command = [PROGRAM.with_name("papermill"), ROOT / "nbs/reports/mvan-table2.ipynb", "out.ipynb", "-y", parameters]
+    subprocess.run(command, cwd=tmp_path, check=True, capture_output=True)
+    check_table(tmp_path, expected)
+
+
+FAKE_SLURM = {  # two nodes of one task each, both on this machine
+    "sbatch": 'cp "$1" "$(dirname "$0")/last"; SLURM_JOB_ID=$$ bash "$1" >/dev/null 2>&1 & echo Submitted batch job $$',
+    "srun": 'while [ "${1#--}" != "$1" ]; do [ "$1" = --unbuffered ] || shift; shift; done; for n in 0 1; do '
+    "SLURM_NTASKS=2 SLURM_JOB_NUM_NODES=2 SLURM_JOB_NODELIST=localhost,localhost SLURM_NODEID=$n SLURM_PROCID=$n "
+    'SLURM_LOCALID=0 "$@" & done; wait',
+    "sacct": 'echo "JobID|State|NodeList"',
+    "scancel": "",
+}
+
+
+def test_slurm_jobs_against_a_stand_in_scheduler(data, tmp_path, monkeypatch):
+    (tmp_path / "bin").mkdir()
+    for name, script in FAKE_SLURM.items():
+        (tmp_path / "bin" / name).write_text(f"#!/bin/bash\n{script}\n")
+        (tmp_path / "bin" / name).chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path / 'bin'}{os.pathsep}{os.environ['PATH']}")
+    options = ["--submit=slurm", "--gpus-per-run=2", "--slurm=gpus_per_node=1", "--slurm=partition=long; touch x"]
+    done = run("replicate", "mvan-figure5", "--profile=smoke", "--data", data, *options, cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+    script, (card,) = (tmp_path / "bin/last").read_text(), tmp_path.glob("runs/mvan-*/config.json")
+    assert "--nodes=2" in script and "--gpus-per-node=1" in script and "--partition='long; touch x'" in script
+    assert json.loads(card.read_text())["provenance"]["processes"] == 2
+
+
+def second_dies():
+    os._exit(1) if place()[0] else time.sleep(600)
+
+
+def test_a_job_that_loses_a_process_ends_with_a_message(tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests"))
+    launcher = Launcher(local_slots(2), tmp_path)
+    try:
+        assert "A job failed" in str(launcher.submit(second_dies).exception(timeout=120))
+    finally:
+        launcher.shutdown()
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"gpus_per_run": 0}, "whole number"),
+        ({"submit": "slrum"}, "Did you mean 'slurm'"),
+        ({"slurm": "partition=a"}, "need --submit slurm"),
+        ({"submit": "slurm", "slurm": "time=2:00:00"}, "in minutes"),
+        ({"submit": "slurm", "slurm": "partition=a\nrm x"}, "one line"),
+        ({"submit": "slurm", "gpus_per_run": 9}, "evenly"),
+    ],
+)
+def test_wrong_options_are_refused(options, message, data):
+    with pytest.raises(InputError, match=message):
+        Study(profile="smoke", data=data, **options)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="helpers are forked")
+@pytest.mark.parametrize("name", ["mvan-multitask", "utc"])
+def test_helper_processes_change_no_bit(name, data, tmp_path, monkeypatch):
+    for helpers in (0, 2):
+        monkeypatch.setattr(schedule, "count_helpers", lambda device, helpers=helpers: helpers)
+        train(replace(get_recipe(name, "smoke", max_steps=30), start=None), data, tmp_path / str(helpers))
+    assert (tmp_path / "0/model.safetensors").read_bytes() == (tmp_path / "2/model.safetensors").read_bytes()
+
+
+@given(st.lists(st.integers(0, 9), min_size=2, max_size=8), st.integers(1, 7), st.integers(0, 10**6))
+def test_a_rounds_draws_do_not_depend_on_its_process(counts, cut, step):
+    rounds, counts, rng = np.arange(len(counts)) * 3, np.array(counts), partial(StepRandom, 0, step)
+    shares = np.split(np.arange(len(counts)), [min(cut, len(counts) - 1)])
+    parts = [uniform(rng(process), rounds[share], counts[share]) for process, share in enumerate(shares)]
+    assert np.array_equal(np.concatenate(parts), uniform(rng(0), rounds, counts))
+
+
+if __name__ == "__main__":
+    work(*map(Path, sys.argv[1:]))

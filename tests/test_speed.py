@@ -1,0 +1,116 @@
+"""What the fast paths must not change. No test here reads a clock."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from visdial_repro.base.errors import InputError
+from visdial_repro.contract import devices
+from visdial_repro.data.folder import DataFolder
+from visdial_repro.data.prefix_tree import prefix_tree
+from visdial_repro.data.ragged import Ragged
+from visdial_repro.engine.evaluation import evaluate, score_split
+from visdial_repro.engine.hardware import choose_precision
+from visdial_repro.engine.jobs import prepare
+from visdial_repro.engine.model_folder import load_model
+from visdial_repro.engine.timing import scoring_flops, step_flops
+from visdial_repro.engine.training import train
+from visdial_repro.mvan.config import MvanConfig
+from visdial_repro.mvan.model import Mvan
+from visdial_repro.mvan.text_encoders import TreeLstm
+from visdial_repro.replication.benchmark import JOBS, measure
+from visdial_repro.replication.recipes import get_recipe
+from visdial_repro.replication.replicate import replicate
+from visdial_repro.replication.study import Study
+
+
+@pytest.mark.parametrize("name", ["mvan-multitask", "mvan-no-context", "utc", "utc-dense"])
+def test_no_step_reads_a_number_back_from_its_device(name, data):
+    """Tensors on the meta device have none to give."""
+    job = prepare(replace(get_recipe(name, "smoke"), start=None), DataFolder(data))
+    assert step_flops(job.recipe, model := job.starting_model(), job.split, range(1)) > 0
+    assert all(scoring_flops(model, job.split.first(1), head) > 0 for head in model.heads)
+
+
+@pytest.mark.parametrize("name", JOBS)
+def test_every_job_of_the_benchmark_runs(name, data):
+    figures = measure(name, get_recipe(JOBS[name].recipe, "smoke"), DataFolder(data))
+    assert min(figures[key] for key in ("per_second", "peak_gb", "gflops", "projected_minutes")) > 0
+
+
+@given(st.lists(st.lists(st.integers(0, 3), min_size=1, max_size=5), min_size=1, max_size=8))
+def test_sharing_work_in_a_tree_changes_no_gradient(rows):
+    torch.manual_seed(0)
+    lstm, embedding = TreeLstm(MvanConfig(embedding=3, hidden=4)).eval(), torch.nn.Embedding(4, 3)
+    tree, weights = prefix_tree(Ragged.from_lists(rows)), [*lstm.parameters(), embedding.weight]
+    literal = 0
+    for row in rows:
+        states = [None, None]
+        for word in embedding(torch.tensor(row)):
+            states[0] = lstm.cells[0](word, states[0])
+            states[1] = lstm.cells[1](states[0][0], states[1])
+        literal += states[1][0].sum()
+    torch.testing.assert_close(
+        *(torch.autograd.grad(each, weights) for each in (lstm(tree, embedding)[tree.ends].sum(), literal))
+    )
+
+
+@pytest.mark.parametrize(
+    ("has_bf16", "weights", "chosen"), [(False, 10**8, "fp32"), (True, 10**6, "fp32"), (True, 10**8, "bf16")]
+)
+def test_auto_takes_bf16_only_where_it_is_faster(has_bf16, weights, chosen, monkeypatch):
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: has_bf16)
+    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation: has_bf16 or including_emulation)
+    model = torch.nn.Linear(weights, 1, device="meta")
+    assert {choose_precision("auto", model, torch.device(kind)) for kind in ("cpu", "cuda")} == {chosen}
+
+
+@pytest.mark.parametrize("name", ["mvan-multitask", "utc"])
+def test_both_models_train_in_bf16(name, data, tmp_path):
+    recipe = replace(get_recipe(name, "smoke", precision="bf16"), start=None)
+    model, val = load_model(train(recipe, data, tmp_path)), DataFolder(data).split("val").first(1)
+    for head in model.heads:
+        half, full = (score_split(model, val, head, precision=each) for each in ("bf16", "fp32"))
+        assert 0 < np.abs(half - full).max() < 0.02 * max(1, np.abs(full).max())
+
+
+def test_short_memory_makes_smaller_batches_and_the_same_scores(model, utc, data, monkeypatch):
+    val, sizes, scores = DataFolder(data).split("val").first(4), [], Mvan.scores
+    cases = [(load_model(model), "joint"), (load_model(utc), "disc"), (load_model(utc), "gen")]
+    roomy = [score_split(each, val, head) for each, head in cases]
+    monkeypatch.setattr(devices, "free_memory", lambda device: 2**21)
+    monkeypatch.setattr(
+        Mvan,
+        "scores",
+        lambda self, split, batches, head: sizes.extend(map(len, batches)) or scores(self, split, batches, head),
+    )
+    np.testing.assert_allclose([score_split(each, val, head) for each, head in cases], roomy, atol=1e-4)
+    assert sizes == [10] * 4
+
+
+def test_a_full_device_is_one_message(model, data, tmp_path, monkeypatch):
+    def full(*_):
+        raise torch.OutOfMemoryError
+
+    for method in ("losses", "scores"):
+        monkeypatch.setattr(Mvan, method, full)
+    with pytest.raises(InputError, match="--batch-size"):
+        evaluate(model, data, tmp_path / "result")
+    with pytest.raises(InputError, match="more GPUs"):
+        train(get_recipe("mvan", "smoke"), data, tmp_path / "model")
+
+
+def test_a_dry_run_estimates_only_what_is_missing_and_writes_nothing(data, tmp_path, capsys):
+    options = {"profile": "smoke", "data": data, "runs": tmp_path / "runs", "out": tmp_path / "reports"}
+    replicate("mvan-figure5", dry_run=True, **options)
+    assert "In all: about" in capsys.readouterr().out and list(tmp_path.iterdir()) == [data]
+
+    Study(**options).results("mvan-figure5")
+    capsys.readouterr()
+    replicate("mvan-table3", dry_run=True, **options)
+    said = capsys.readouterr().out
+    assert "1 already done, 5 to train" in said and said.count("  training ") == said.count("  scoring ") == 5
