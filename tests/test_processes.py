@@ -12,6 +12,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import psutil
 import pytest
 import torch
 from helpers import PROGRAM, ROOT, edit_dialogs, run
@@ -20,7 +21,7 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file
 
 from visdial_repro.base.errors import InputError
-from visdial_repro.contract.processes import StepRandom, place, uniform
+from visdial_repro.contract.processes import StepRandom, everyone, place, uniform
 from visdial_repro.data.folder import DataFolder
 from visdial_repro.engine import loop, schedule
 from visdial_repro.engine.evaluation import evaluate
@@ -146,16 +147,27 @@ def test_slurm_jobs_against_a_stand_in_scheduler(data, tmp_path, monkeypatch):
 
 
 def second_dies():
-    os._exit(1) if place()[0] else time.sleep(600)
+    os._exit(1) if everyone(0) and place()[0] else everyone(0)
 
 
-def test_a_job_that_loses_a_process_ends_with_a_message(tmp_path, monkeypatch):
+def lingers(folder):
+    (folder / f"pid{os.getpid()}").touch()
+    time.sleep(600)
+
+
+def test_a_job_that_loses_a_process_is_one_message_and_a_stopped_one_leaves_nothing(tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests"))
     launcher = Launcher(local_slots(2), tmp_path)
     try:
         assert "A job failed" in str(launcher.submit(second_dies).exception(timeout=120))
+        running = launcher.submit(partial(lingers, tmp_path))
+        while len(list(tmp_path.glob("pid*"))) < 2 and not running.done():
+            time.sleep(0.1)
+        processes = [psutil.Process(int(path.name[3:])) for path in tmp_path.glob("pid*")]
     finally:
         launcher.shutdown()
+    alive = [each for each in psutil.wait_procs(processes, timeout=5)[1] if each.status() != psutil.STATUS_ZOMBIE]
+    assert len(processes) == 2 and not alive
 
 
 @pytest.mark.parametrize(

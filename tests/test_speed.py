@@ -113,4 +113,4 @@ def test_a_dry_run_estimates_only_what_is_missing_and_writes_nothing(data, tmp_p
     capsys.readouterr()
     replicate("mvan-table3", dry_run=True, **options)
     said = capsys.readouterr().out
-    assert "1 already done, 5 to train" in said and said.count("  training ") == said.count("  scoring ") == 5
+    assert "1 already done, 5 to train" in said and said.count("  training ") == 5 and "evaluations: 5" in said

@@ -79,7 +79,8 @@ def replicate_command(
     )  # fmt: skip
     if outcome.skipped:
         raise InputError(outcome.summary())
-    say(outcome.summary())
+    if not dry_run:
+        say(outcome.summary())
 
 # %% ../nbs/cli.ipynb #9e376658
 @app.command("train")

@@ -65,6 +65,10 @@ class Job:
     identity: Identity
     start: "Job | None" = None  # the training that it continues
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Another process opens the inputs for itself: the train split's arrays are half a gigabyte."""
+        return prepare, (self.recipe, self.data)
+
     def starting_model(self, start: Path | None = None) -> DialogModel[Any]:
         """`start` is the model folder of `self.start`, if there is one."""
         earlier = load_model(folder) if (folder := self.recipe.weights or start) else None

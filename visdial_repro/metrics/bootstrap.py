@@ -21,10 +21,11 @@ def intervals(metrics: RoundMetrics, *, resamples: int = 2000, seed: int = 0) ->
     np.add.at(totals, dialog, np.stack([np.nan_to_num(metrics.values), known], axis=1))
 
     rng, flat = np.random.default_rng(seed), totals.reshape(len(images), -1)
-    draws = [
-        np.bincount(rng.integers(len(images), size=len(images)), minlength=len(images)) @ flat for _ in range(resamples)
-    ]
-    sums, counts = np.split(np.array(draws).T, 2)  # each (metrics, resamples)
+    draws, size = [], len(images)
+    for some in np.array_split(np.arange(resamples), 1 + resamples * size // 2**18):  # a few at a time, to stay small
+        drawn = rng.integers(size, size=(len(some), size)) + size * np.arange(len(some))[:, None]
+        draws.append(np.bincount(drawn.ravel(), minlength=drawn.size).reshape(drawn.shape) @ flat)
+    sums, counts = np.split(np.concatenate(draws).T, 2)  # each (metrics, resamples)
     bounds: dict[str, tuple[float, float] | None] = dict.fromkeys(METRICS)
     for name, total, count in zip(METRICS, sums, counts, strict=True):
         if count.any():

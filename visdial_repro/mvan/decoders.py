@@ -8,14 +8,16 @@ __all__ = ['DiscriminativeDecoder', 'read_answers', 'GenerativeDecoder', 'greedy
 # %% ../../nbs/mvan/09_decoders.ipynb #acfcfa48
 import numpy as np
 import torch
+import torch.nn.functional as F
 from accelerate.utils import send_to_device
 from torch import Tensor, nn
 
 from ..contract.devices import Dropout
+from ..contract.processes import batch_mean
 from ..data.prefix_tree import PrefixTree, prefix_tree
 from ..data.ragged import Ints
 from ..data.words import END, PAD, START, UNKNOWN
-from .batches import Continuations, Texts
+from .batches import Continuations, Options, Texts
 from .config import MvanConfig
 from .text_encoders import TreeLstm
 
@@ -35,6 +37,11 @@ class DiscriminativeDecoder(nn.Module):
         """Score the (rounds, options) `choices` among `vectors`. A choice of -1 gets minus infinity."""
         options = vectors.float().index_select(0, choices.clamp(min=0).flatten()).unflatten(0, choices.shape)
         return (options * encoded.float()[:, None]).sum(dim=-1).masked_fill(choices < 0, -torch.inf)
+
+    def loss(self, encoded: Tensor, options: Options, embedding: nn.Embedding) -> Tensor:
+        """Equation 11, averaged over the rounds."""
+        scores = self(encoded=encoded, vectors=self.read(options.tree, embedding), choices=options.choices)
+        return batch_mean(F.cross_entropy(scores, options.target, reduction="none"))
 
 # %% ../../nbs/mvan/09_decoders.ipynb #d5b85dd0
 def read_answers(
@@ -73,6 +80,10 @@ class GenerativeDecoder(nn.Module):
         weights, biases = self.to_words.weight.index_select(0, targets), self.to_words.bias.index_select(0, targets)
         logits = (states.index_select(0, tree.paths).float() * weights).sum(dim=1) + biases
         return logits - totals.index_select(0, tree.paths)
+
+    def loss(self, encoded: Tensor, answers: Continuations, embedding: nn.Embedding) -> Tensor:
+        """Equation 12, averaged over the tokens."""
+        return -batch_mean(self(encoded, answers, embedding))
 
     def scores(self, encoded: Tensor, answers: Continuations, embedding: nn.Embedding) -> Tensor:
         """Each answer's mean log-probability: (rounds, answers of each round)."""

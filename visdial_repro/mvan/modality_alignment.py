@@ -16,7 +16,7 @@ from .batches import Context, Pictures
 from .config import MvanConfig
 from .layers import GatedTransform, linear
 
-# %% ../../nbs/mvan/07_modality_alignment.ipynb #185983be
+# %% ../../nbs/mvan/07_modality_alignment.ipynb #30ebd14b
 class TopicView(nn.Module):
     """Aligns each region with the words of the question."""
 
@@ -41,7 +41,7 @@ class TopicView(nn.Module):
         hidden = (from_words + from_regions.index_select(0, pictures.pair_region)).relu_()
         return self.second(hidden).relu_(), weights
 
-# %% ../../nbs/mvan/07_modality_alignment.ipynb #46db4d2e
+# %% ../../nbs/mvan/07_modality_alignment.ipynb #22289cb1
 class ContextView(nn.Module):
     """Chooses among the regions and gives the encoder's output."""
 

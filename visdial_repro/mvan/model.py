@@ -12,14 +12,12 @@ from typing import Self
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from accelerate.utils import send_to_device
 from torch import Tensor, nn
 
 from ..base.errors import InputError
 from ..base.progress import say
 from ..contract.model import Attention, DialogModel
-from ..contract.processes import batch_mean
 from ..data.folder import DataFolder, Split, only_one
 from ..data.glove import read_glove
 from ..data.ragged import Ints
@@ -91,11 +89,9 @@ class Mvan(DialogModel[MvanConfig]):
     def losses(self, batch: Batch) -> dict[str, Tensor]:
         encoded, losses = self.encoder(batch.context, self.embedding).output, {}
         if batch.options:
-            vectors = self.disc.read(batch.options.tree, self.embedding)
-            scores = self.disc(encoded=encoded, vectors=vectors, choices=batch.options.choices)
-            losses["disc"] = batch_mean(F.cross_entropy(scores, batch.options.target, reduction="none"))
+            losses["disc"] = self.disc.loss(encoded, batch.options, self.embedding)
         if batch.answers:
-            losses["gen"] = -batch_mean(self.gen(encoded, batch.answers, self.embedding))
+            losses["gen"] = self.gen.loss(encoded, batch.answers, self.embedding)
         return losses
 
     def scores(self, split: Split, batches: Sequence[Ints], head: str) -> Iterator[Tensor]:

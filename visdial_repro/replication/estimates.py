@@ -94,7 +94,14 @@ def estimate(study: Study, tasks: Sequence[Task]) -> Cost:
         with quietly(), short_of_memory("One device is too small to time these runs on."):
             assert task.job
             costs.append(estimator.scoring(task.job, *task.scores) if task.scores else estimator.training(task.job))
-        say(f"  {time_text(costs[-1].seconds):>10} {size_text(costs[-1].kept / 1e6):>9}  {task.label}")
+        if not task.scores:
+            say(f"  {time_text(costs[-1].seconds):>10} {size_text(costs[-1].kept / 1e6):>9}  {task.label}")
+    scoring = [cost for cost in costs if not cost.passing]
+    seconds, size = (
+        time_text(sum(cost.seconds for cost in scoring)),
+        size_text(sum(cost.kept for cost in scoring) / 1e6),
+    )
+    say(f"  {seconds:>10} {size:>9}  evaluations: {len(scoring)}")
     total = Cost(
         sum(cost.seconds for cost in costs),
         sum(cost.kept for cost in costs),

@@ -10,11 +10,13 @@ import os
 import shlex
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 from queue import SimpleQueue
 from threading import Event
 from typing import Any
 
+import psutil
 import submitit
 import torch
 
@@ -119,5 +121,11 @@ class Launcher:
                         raise error
                     waiting.remove(task)
         finally:
-            if waiting:
+            job.paths.submitted_pickle.unlink(missing_ok=True)
+            if waiting and self.slurm:
                 job.cancel(check=False)
+            elif waiting and not job.done():  # submitit's own signal would reach only the shell above them
+                with suppress(psutil.NoSuchProcess):
+                    for process in psutil.Process(int(job.job_id)).children(recursive=True):
+                        with suppress(psutil.NoSuchProcess):
+                            process.kill()
