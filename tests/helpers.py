@@ -2,7 +2,10 @@
 
 import base64
 import json
+import os
 import pickle
+import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -13,6 +16,7 @@ import numpy as np
 import pytest
 
 from visdial_repro.base.errors import InputError
+from visdial_repro.utc.checkpoint_names import their_name
 from visdial_repro.utc.starting_weights import bert_file
 
 ROOT = Path(__file__).parent.parent
@@ -64,9 +68,49 @@ def write_lmdb(path, regions, **extra):
             writing.put(str(image).encode(), pickle.dumps(record | extra))
 
 
+def as_vilbert(model, folder, bert):
+    """A tiny UTC's backbone under ViLBERT's names. Its config and vocabulary are written to the two folders."""
+    (bert / "vocab.txt").write_text("\n".join(model.vocabulary), "utf-8")
+    (folder / "config.json").write_text(json.dumps({f"{part}num_attention_heads": 2 for part in ("", "v_", "bi_")}))
+    state = model.network.state_dict()
+    return {their_name(name): value for name, value in state.items() if not name.startswith(("decoder", "to_enc"))}
+
+
 def need_bert(name):
     """Skip a test if the model hub cannot be reached."""
     try:
         bert_file(name, "vocab.txt")
     except InputError as error:
         pytest.skip(str(error))
+
+
+def examples(page, language="sh"):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
+
+
+def documented(page, word):
+    """A page's one command that has `word`, cut down to the smoke profile and two processes."""
+    (command,) = [each.strip() for each in examples(page) if word in each]
+    fewer = re.sub(r"(per.node.|per-run )([48])", lambda found: found[1] + str(int(found[2]) // 4), command)
+    return fewer.replace("--profile paper", "--profile smoke")
+
+
+def start(command, cwd, **variables):
+    """Start a shell command as if this environment were active."""
+    variables = os.environ | {"PATH": f"{PROGRAM.parent}{os.pathsep}{os.environ['PATH']}"} | variables
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    return subprocess.Popen(["bash", "-ec", command], cwd=cwd, env=variables, **pipes)
+
+
+def shell(command, cwd, **variables):
+    said, errors = (process := start(command, cwd, **variables)).communicate()
+    assert process.returncode == 0, errors
+    return said
+
+
+def copy_project(folder):
+    for name in ("nbs", "visdial_repro", "docs"):
+        shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__", ".ipynb_checkpoints"))
+    for name in ("pyproject.toml", "README.md", "LICENSE", ".gitignore"):
+        shutil.copy(ROOT / name, folder)
+    return folder

@@ -7,7 +7,7 @@ import sys
 
 import pandas as pd
 import pytest
-from helpers import PROGRAM, ROOT, blocks_of, edit_dialogs, run, write_adaptive
+from helpers import PROGRAM, ROOT, blocks_of, edit_dialogs, examples, run, write_adaptive
 
 from visdial_repro.data.folder import DataFolder
 from visdial_repro.replication.formats import to_csv, to_latex, to_markdown
@@ -23,7 +23,7 @@ def project(tmp_path_factory):
     """A folder in which everything has been replicated, with its own settings.ini."""
     folder = tmp_path_factory.mktemp("a project é")
     (folder / "settings.ini").write_text("[visdial_repro]\nprofile = smoke\nreports = my reports\n")
-    done = run("replicate", cwd=folder)
+    done = run(*examples("README.md")[0].partition("bin/visdial-repro")[2].split(), cwd=folder)
     assert done.returncode == 0 and "21 to train" in done.stdout, done.stderr
     return folder
 
@@ -32,6 +32,12 @@ def project(tmp_path_factory):
 def test_every_target_writes_its_files(name, project):
     for suffix in ["ipynb", *(("csv", "md", "tex") if "table" in name else ("png", "pdf"))]:
         assert (project / "my reports/smoke" / f"{name}.{suffix}").stat().st_size > 500
+
+
+def test_the_report_has_every_target_and_a_verdict_on_every_claim(project):
+    page, claims = (project / "my reports/smoke" / name for name in ("index.md", "ledger.csv"))
+    assert all(target.title in page.read_text("utf-8") for target in TARGETS.values())
+    assert set(pd.read_csv(claims)["verdict"]) <= {"supported", "contradicted", "inconclusive"}
 
 
 def test_a_second_run_trains_nothing(project):

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from helpers import PROGRAM, SHARED, needs_shared, run
+from helpers import PROGRAM, SHARED, documented, needs_shared, run, shell
 from PIL import Image
 
 from visdial_repro.base.errors import InputError
@@ -65,6 +65,12 @@ def test_every_kind_of_picture_reads_as_the_plain_one(resnet, data, tmp_path):
         for a, b in [(1, 2), (1, 3), (1, 4), (5, 6), (5, 7), (1, 8)]
     ]
     assert max(gaps[:-1]) < gaps[-1] / 10 and {features[image].size for image in range(1, 9)} == {(256, 224)}
+
+
+def test_the_documented_extraction(resnet, data, tmp_path):
+    shutil.copytree(data / "val", tmp_path / "data/pictures")
+    shell(f"{documented('docs/data.md', 'extract')} --backbone {resnet}", tmp_path)
+    assert len(open_features(tmp_path / "data/features.h5").rows) == 12
 
 
 def test_failed_pictures_are_named_and_left_out(resnet, data, tmp_path):

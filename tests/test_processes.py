@@ -15,7 +15,7 @@ import pandas as pd
 import psutil
 import pytest
 import torch
-from helpers import PROGRAM, ROOT, edit_dialogs, run
+from helpers import PROGRAM, ROOT, documented, edit_dialogs, shell, start
 from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import load_file
@@ -94,22 +94,14 @@ def check_table(folder, expected):
     assert json.loads(card.read_text())["provenance"]["processes"] == 2
 
 
-def table2(data):
-    return ["replicate", "mvan-table2", "--profile", "smoke", "--data", data, *(f"--set={each}" for each in NO_DROPOUT)]
-
-
-def test_two_torchrun_nodes(expected, data, tmp_path):
+def test_two_torchrun_nodes(expected, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    meeting = ["--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={port}", "--no-python"]
-    nodes = [
-        subprocess.Popen(
-            [TORCHRUN, f"--node-rank={rank}", *meeting, PROGRAM, *table2(data)], cwd=tmp_path, stdout=subprocess.PIPE
-        )
-        for rank in (0, 1)
-    ]
-    first, second = (node.communicate(timeout=300)[0] for node in nodes)
-    assert [node.returncode for node in nodes] == [0, 0] and b"Targets written: 1" in first and not second
+    command = documented("docs/paper.md", "--nnodes").replace("HOST", "127.0.0.1").replace("29500", str(port))
+    command += "".join(f" --set {each}" for each in NO_DROPOUT)
+    nodes = [start(command.replace("--node-rank 0", f"--node-rank {rank}"), tmp_path) for rank in (0, 1)]
+    (first, errors), (second, _) = (node.communicate(timeout=300) for node in nodes)
+    assert [node.returncode for node in nodes] == [0, 0] and "Targets written: 1" in first and not second, errors
     check_table(tmp_path, expected)
 
 
@@ -132,17 +124,15 @@ FAKE_SLURM = {  # two nodes of one task each, both on this machine
 }
 
 
-def test_slurm_jobs_against_a_stand_in_scheduler(data, tmp_path, monkeypatch):
+def test_slurm_jobs_against_a_stand_in_scheduler(tmp_path, monkeypatch):
     (tmp_path / "bin").mkdir()
     for name, script in FAKE_SLURM.items():
         (tmp_path / "bin" / name).write_text(f"#!/bin/bash\n{script}\n")
         (tmp_path / "bin" / name).chmod(0o755)
     monkeypatch.setenv("PATH", f"{tmp_path / 'bin'}{os.pathsep}{os.environ['PATH']}")
-    options = ["--submit=slurm", "--gpus-per-run=2", "--slurm=gpus_per_node=1", "--slurm=partition=long; touch x"]
-    done = run("replicate", "mvan-figure5", "--profile=smoke", "--data", data, *options, cwd=tmp_path)
-    assert done.returncode == 0, done.stderr
+    shell(documented("docs/paper.md", "--submit slurm") + " --slurm 'account=a; touch x'", tmp_path)
     script, (card,) = (tmp_path / "bin/last").read_text(), tmp_path.glob("runs/mvan-*/config.json")
-    assert "--nodes=2" in script and "--gpus-per-node=1" in script and "--partition='long; touch x'" in script
+    assert "--nodes=2" in script and "--gpus-per-node=1" in script and "--account='a; touch x'" in script
     assert json.loads(card.read_text())["provenance"]["processes"] == 2
 
 

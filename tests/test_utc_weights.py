@@ -1,6 +1,5 @@
 """Where a UTC starts: imported checkpoints, BERTs and earlier runs. And the features that it needs."""
 
-import json
 import shutil
 from dataclasses import replace
 
@@ -8,7 +7,7 @@ import h5py
 import numpy as np
 import pytest
 import torch
-from helpers import SHARED, need_bert, needs_shared, run, write_lmdb
+from helpers import SHARED, as_vilbert, need_bert, needs_shared, run, write_lmdb
 
 from visdial_repro.base.errors import InputError
 from visdial_repro.data.folder import DataFolder
@@ -20,7 +19,6 @@ from visdial_repro.replication.importing import import_checkpoint
 from visdial_repro.replication.recipes import get_recipe
 from visdial_repro.replication.study import Study
 from visdial_repro.replication.targets import Row
-from visdial_repro.utc.checkpoint_names import their_name
 from visdial_repro.utc.config import BERT_BASE, Backbone, UtcConfig
 from visdial_repro.utc.network import Network
 from visdial_repro.utc.starting_weights import from_vilbert
@@ -32,12 +30,8 @@ SMOKE = replace(get_recipe("utc", "smoke"), start=None)
 @pytest.fixture
 def saved(utc, data):
     """Save the test model's backbone into the data folder as a ViLBERT, after a change to its tensors."""
-    model = load_model(utc)
     (data / "bert").mkdir()
-    (data / "bert/vocab.txt").write_text("\n".join(model.vocabulary), "utf-8")
-    (data / "config.json").write_text(json.dumps({f"{part}num_attention_heads": 2 for part in ("", "v_", "bi_")}))
-    state = model.network.state_dict()
-    state = {their_name(name): value for name, value in state.items() if not name.startswith(("decoder", "to_enc"))}
+    state = as_vilbert(load_model(utc), data, data / "bert")
 
     def save(change=dict, name="vqa_weights"):
         torch.save(change(state), data / name)

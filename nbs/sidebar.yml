@@ -1,0 +1,18 @@
+website:
+  sidebar:
+    contents:
+      - index.ipynb
+      - equations.ipynb
+      - tutorial.ipynb
+      - {section: base, contents: "base/*"}
+      - {section: data, contents: "data/*"}
+      - {section: metrics, contents: "metrics/*"}
+      - {section: contract, contents: "contract/*"}
+      - {section: baselines, contents: "baselines/*"}
+      - {section: mvan, contents: "mvan/*"}
+      - {section: utc, contents: "utc/*"}
+      - {section: sources, contents: "sources/*"}
+      - {section: engine, contents: "engine/*"}
+      - {section: replication, contents: "replication/*"}
+      - {section: reports, contents: "reports/*"}
+      - cli.ipynb
