@@ -5,7 +5,6 @@ format:
   html:
     theme: cosmo
     toc: true
-    html-math-method: mathml # needs no network
     code-overflow: wrap
 
 website:

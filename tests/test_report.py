@@ -191,3 +191,10 @@ def test_the_question_types_cover_most_real_questions():
     assert (
         groups["yes/no"].mean() > 0.5 and groups["other"].mean() < 0.15 and all(each.any() for each in groups.values())
     )
+
+
+@given(st.floats(0.01, 100))
+def test_one_better_dialog_in_twelve_is_never_a_verdict(gain):
+    """A third of the resamples miss that dialog, so the interval's end is exactly zero."""
+    better = RoundMetrics(np.arange(12), np.eye(12, 1).repeat(len(METRICS), axis=1) * gain)
+    assert verdict(difference([(1, [better])], "mrr"), 1) == "inconclusive"

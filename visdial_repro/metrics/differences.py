@@ -36,7 +36,7 @@ def difference(terms: Sequence[tuple[float, Sequence[RoundMetrics]]], metric: st
     mean, count = float(means.mean()), len(means)
     luck = stdtrit(count - 1, 0.975) * means.std(ddof=1) / count**0.5 if count > 1 else 0
     below, above = np.hypot(np.subtract(bounds, mean), luck).tolist()
-    return Difference(mean, mean - below, mean + above)
+    return Difference(mean, round(mean - below, 9), round(mean + above, 9))  # a bound of zero must stay zero
 
 # %% ../../nbs/metrics/05_differences.ipynb #4cac7648
 def verdict(found: Difference, direction: int) -> str:

@@ -29,6 +29,8 @@ QUESTION_TYPES = {
     "count": r"\bhow many\b",
     "yes/no": r"^((and|so|ok)\W+)?(is|are|was|were|do|does|did|can|could|has|have|will|would|any)(n.?t)?\b",
     "what/which": r"\b(what|which)",
+    "where": r"\bwhere",
+    "how": r"\bhow\b",
     "other": "",
 }
 
@@ -41,7 +43,7 @@ def question_type(question: str) -> str:
 def by_question(dialogs: Dialogs) -> Groups:
     """The rounds of each question type, and those with a pronoun."""
     types = np.array(list(map(question_type, dialogs.questions)))[dialogs.question[dialogs.ranked]]
-    return {name: types == name for name in QUESTION_TYPES} | {"with a pronoun": has_pronoun(dialogs)[dialogs.ranked]}
+    return {name: types == name for name in QUESTION_TYPES} | {"pronoun": has_pronoun(dialogs)[dialogs.ranked]}
 
 
 def by_round(dialogs: Dialogs) -> Groups:

@@ -27,15 +27,15 @@ def _origins(job: Job) -> Iterator[str]:
         path = job.files["starting weights"]
         yield f"Starting weights: {path.parent.name if job.recipe.weights else path.name}."
     elif model is Pretraining:
-        yield f"All variants start from one backbone that was pretrained on the train split, {paper}."
+        yield f"UTC's variants start from one backbone, pretrained on the train split, {paper}."
     elif issubclass(model, Utc):
         yield (
-            f"Only the text stream is pretrained ({config.bert}), {paper}."
+            f"Only UTC's text stream is pretrained ({config.bert}), {paper}."
             if job.files
-            else f"All weights start at random, {paper}."
+            else f"UTC's weights start at random, {paper}."
         )
     elif issubclass(model, Mvan) and "GloVe" not in job.files:
-        yield "Word embeddings start at random, where the paper uses GloVe."
+        yield "MVAN's word embeddings start at random, where the paper uses GloVe."
 
 # %% ../../nbs/replication/07_provenance.ipynb #5ed59b66
 def is_visdial(splits: Iterable[Split]) -> bool:

@@ -81,7 +81,8 @@ def _ledger(study: Study, claims: pd.DataFrame) -> Iterator[Block]:
         "",
         "## Did the claims hold?\n\nEach line is a difference between rows of the tables below, in points. A claim is "
         "*supported* if our paired 95% interval on val lies wholly on its side of zero, *contradicted* if wholly on "
-        "the other, and otherwise *inconclusive*. Where there is no effect, about one line in twenty still shows one.",
+        "the other, and otherwise *inconclusive*. Even with many seeds, one line in twenty will show an effect "
+        "where there is none.",
     )
     for paper, lines in claims.groupby("paper", sort=False):
         counts = lines["verdict"].str.partition(":")[0].value_counts().sort_index(ascending=False)
@@ -108,8 +109,8 @@ def _results(study: Study, current: list[str]) -> Iterator[Block]:
         yield Block("", f"## {title}")
         names = [name for name in TARGETS if name.startswith(group)]
         for name in filter(current.__contains__, names):
-            yield Block("", f"### {markdown_text(TARGETS[name].title)}")
-            if "table" in name:
+            if "table" in name:  # a figure has its title drawn into it
+                yield Block("", f"### {markdown_text(TARGETS[name].title)}")
                 yield from (
                     Block(kind, text) for kind, text in markdown_blocks(make_table(study, name), "####").items()
                 )
