@@ -35,7 +35,7 @@ def test_a_recipe_of_ones_own(tmp_path):
 
 def test_the_paper_profiles_commands(tmp_path):
     """`test_processes` runs the page's other two, for SLURM and for two machines."""
-    words = ["--dry-run", "replicate mvan-table2 --profile paper\n", "utc-table2", "--standalone"]
+    words = ["--dry-run", "mvan-table1", "utc-table2", "--standalone"]
     assert len(examples("docs/paper.md")) == len(words) + 2
     said = [shell(documented("docs/paper.md", word), tmp_path) for word in words]
     assert "In all: about" in said[0] and "logs to" in said[2] and "shared among 2 processes" in said[3]

@@ -21,7 +21,7 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file
 
 from visdial_repro.base.errors import InputError
-from visdial_repro.contract.processes import StepRandom, everyone, place, uniform
+from visdial_repro.contract.processes import StepRandom, everyone, leave, place, uniform
 from visdial_repro.data.folder import DataFolder
 from visdial_repro.engine import loop, schedule
 from visdial_repro.engine.evaluation import evaluate
@@ -195,3 +195,6 @@ def test_a_rounds_draws_do_not_depend_on_its_process(counts, cut, step):
 
 if __name__ == "__main__":
     work(*map(Path, sys.argv[1:]))
+    threads = psutil.Process().num_threads()
+    leave()
+    assert psutil.Process().num_threads() < threads, "a channel's thread that outlives Python can abort the process"

@@ -164,9 +164,10 @@ def test_a_subset_is_measured_on_its_own_dialogs(study, data, tmp_path):
     )
     assert "2 of the 3 dialogs" in table.notes[-1]
 
-    (data / "crowdsourced_image_ids.txt").write_text("<html>")
-    outcome = replicate("analysis-table1", profile="smoke", data=data, out=tmp_path, runs=tmp_path / "new")
-    assert "line 1" in outcome.skipped["analysis-table1"] and not (tmp_path / "new").exists()
+    for content, message in {"<html>": "line 1", "\n": "no image ids"}.items():
+        (data / "crowdsourced_image_ids.txt").write_text(content)
+        outcome = replicate("analysis-table1", profile="smoke", data=data, out=tmp_path, runs=tmp_path / "new")
+        assert message in outcome.skipped["analysis-table1"] and not (tmp_path / "new").exists()
 
 
 def test_the_blind_baseline_never_sees_a_picture(study):

@@ -150,6 +150,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                  'visdial_repro/contract/processes.py'),
                                                   'visdial_repro.contract.processes.gather': ( 'contract/processes.html#gather',
                                                                                                'visdial_repro/contract/processes.py'),
+                                                  'visdial_repro.contract.processes.leave': ( 'contract/processes.html#leave',
+                                                                                              'visdial_repro/contract/processes.py'),
                                                   'visdial_repro.contract.processes.on_first': ( 'contract/processes.html#on_first',
                                                                                                  'visdial_repro/contract/processes.py'),
                                                   'visdial_repro.contract.processes.place': ( 'contract/processes.html#place',

@@ -25,6 +25,8 @@ def read_image_ids(path: Path) -> Ints:
             raise InputError(
                 f"{path.name}, line {number}: {line[:30]!r} is not an image id. Give one a line, in UTF-8."
             )
+    if not any(lines):
+        raise InputError(f"{path.name} lists no image ids.")
     return np.unique(np.array([int(line) for line in lines if line], np.int64))
 
 

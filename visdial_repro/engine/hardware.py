@@ -18,6 +18,7 @@ from accelerate import Accelerator, DistributedDataParallelKwargs
 from torch import nn
 
 from ..base.errors import InputError, check_name
+from ..contract.processes import leave
 
 # %% ../../nbs/engine/01_hardware.ipynb #561507db
 def launched() -> bool:
@@ -32,7 +33,7 @@ def accelerator() -> Accelerator:
             raise InputError(
                 f"{processes} processes were started on a machine with {gpus} GPUs. Start one for each GPU."
             )
-        atexit.register(lambda: torch.distributed.is_initialized() and torch.distributed.destroy_process_group())
+        atexit.register(leave)
     idle_weights = DistributedDataParallelKwargs(
         find_unused_parameters=True, gradient_as_bucket_view=True
     )  # as in MVAN without history
