@@ -48,8 +48,8 @@ JOBS = {
     "mvan-train": Workload("mvan-multitask", None, 2, 100),
     "mvan-disc": Workload("mvan-multitask", "disc", 1000, 20_640),
     "mvan-gen": Workload("mvan-multitask", "gen", 320, 5000),
-    "vilbert-train": Workload("utc-disc", None, 4, 30),
-    "vilbert-rank": Workload("utc-disc", "disc", 5, 1000),
+    "vilbert-train": Workload("utc-disc", None, 3, 30),
+    "vilbert-rank": Workload("utc-disc", "disc", 10, 1000),
     "utc-train": Workload("utc", None, 2, 30),
     "utc-gen": Workload("utc", "gen", 20, 1000),
 }
@@ -100,6 +100,7 @@ def measure(name: str, recipe: Recipe, data: DataFolder) -> dict[str, Any]:
     else:
         unit, available = ("rounds", len(train.dialogs.ranked)) if is_utc else ("dialogs", len(train.dialogs))
         count, warm = min(recipe.batch_size, available, 10 if slow and is_utc else available), 1 if slow else 10
+        train = typical_rounds(train, count) if slow and is_utc else train
         recipe, whole = recipe.set(batch_size=count), recipe.epochs * OFFICIAL_SIZES["train"] * (10 if is_utc else 1)
         with short_of_memory("Try --set gradient_checkpointing=true, or a smaller batch_size."):
             (seconds, waiting), memory = time_steps(recipe, model, train, warm=warm, count=amount), _peak_memory(device)
