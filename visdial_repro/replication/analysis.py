@@ -94,5 +94,5 @@ def breakdown_figure(table: pd.DataFrame, xlabel: str, *, joined: bool) -> Figur
         panel.grid(axis="y", alpha=0.3)
     panel.set_xticks(range(len(sizes)), [f"{group}\n({rounds:,})" for group, rounds in sizes.items()])
     panel.set_xlabel(f"{xlabel} (and its number of rounds)")
-    figure.legend(*panel.get_legend_handles_labels(), loc="outside upper center", ncols=3, frameon=False)
+    panels[0, 0].legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=3, frameon=False)
     return figure
