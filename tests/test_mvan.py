@@ -189,7 +189,7 @@ def test_bf16_scores_are_float32_and_close(data):
 @pytest.mark.parametrize("name", ARCHITECTURES)
 def test_attention_of_every_variant(name):
     attention = fresh(name).attention(sample_data().split("val"), np.array([3]))[0]
-    assert sum(attention.regions) == pytest.approx(1) and len(attention.regions) == 5
+    assert (sum(attention.regions), len(attention.regions)) == pytest.approx((0, 0) if "no-picture" in name else (1, 5))
     assert len(attention.history) == len(attention.history_words) == (0 if "no-history" in name else 4)
     assert sum(weight for _, weight in attention.question) == pytest.approx(0 if "no-topic" in name else 1)
 

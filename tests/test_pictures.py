@@ -177,6 +177,14 @@ def test_a_conversation_is_the_models_own_answers(recipe, extracted, tmp_path):
     assert len(talk.turns[-1].attention.regions) == 36 and "looked most at (" in talk.where()
 
 
+def test_a_blind_model_claims_no_region(data, tmp_path):
+    model = train(get_recipe("mvan-no-picture", "smoke"), data, tmp_path / "model", runs=tmp_path)
+    talk = Conversation(model, data / PICTURE, "a star", data=data)
+    talk.ask("what color is it")
+    talk.figure().savefig(tmp_path / "talk.png")
+    assert talk.turns[-1].attention.regions == [] and talk.where() == "did not look at the picture"
+
+
 def test_a_detectors_model_needs_the_pictures_features(model, data, tmp_path):
     with pytest.raises(InputError, match=r"trained on starter features.*--data"):
         Conversation(model, data / PICTURE, "a star")

@@ -349,6 +349,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                            'visdial_repro/data/pictures.py')},
             'visdial_repro.data.prefix_tree': { 'visdial_repro.data.prefix_tree.PrefixTree': ( 'data/prefix_tree.html#prefixtree',
                                                                                                'visdial_repro/data/prefix_tree.py'),
+                                                'visdial_repro.data.prefix_tree.log_probabilities': ( 'data/prefix_tree.html#log_probabilities',
+                                                                                                      'visdial_repro/data/prefix_tree.py'),
                                                 'visdial_repro.data.prefix_tree.prefix_tree': ( 'data/prefix_tree.html#prefix_tree',
                                                                                                 'visdial_repro/data/prefix_tree.py')},
             'visdial_repro.data.ragged': { 'visdial_repro.data.ragged.Ragged': ('data/ragged.html#ragged', 'visdial_repro/data/ragged.py'),

@@ -29,7 +29,7 @@ WeightedWords = list[tuple[str, float]]
 class Attention:
     """Where a model looked in one round."""
 
-    regions: list[float]  # in the order of the picture's `Regions`
+    regions: list[float]  # in the order of the picture's `Regions`; none if the model is blind
     question: WeightedWords
     history: list[float]  # the caption, then each earlier round
     history_words: list[WeightedWords]

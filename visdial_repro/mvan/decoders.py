@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from ..contract.devices import Dropout
 from ..contract.processes import batch_mean
-from ..data.prefix_tree import PrefixTree, prefix_tree
+from ..data.prefix_tree import PrefixTree, log_probabilities, prefix_tree
 from ..data.ragged import Ints
 from ..data.words import END, PAD, START, UNKNOWN
 from .batches import Continuations, Options, Texts
@@ -70,16 +70,8 @@ class GenerativeDecoder(nn.Module):
 
     def forward(self, encoded: Tensor, answers: Continuations, embedding: nn.Embedding) -> Tensor:
         """The log-probability of every target token: (tokens,)."""
-        tree, targets = answers.tree, answers.targets
-        states = self.dropout(self.lstm(tree, embedding, encoded))  # (nodes, hidden)
-        nodes_at_once = max(1, (2**27 if states.is_cuda else 2**22) // self.to_words.out_features)
-        slices = (self.to_words(part).float() for part in states.split(nodes_at_once))
-        totals = torch.cat(
-            [each[:, 0] - each.log_softmax(dim=1)[:, 0] for each in slices]
-        )  # log-sum-exp, in one kernel
-        weights, biases = self.to_words.weight.index_select(0, targets), self.to_words.bias.index_select(0, targets)
-        logits = (states.index_select(0, tree.paths).float() * weights).sum(dim=1) + biases
-        return logits - totals.index_select(0, tree.paths)
+        states = self.dropout(self.lstm(answers.tree, embedding, encoded))  # (nodes, hidden)
+        return log_probabilities(self.to_words, states, nodes=answers.tree.paths, targets=answers.targets)
 
     def loss(self, encoded: Tensor, answers: Continuations, embedding: nn.Embedding) -> Tensor:
         """Equation 12, averaged over the tokens."""

@@ -7,6 +7,7 @@ __all__ = ['Mvan']
 
 # %% ../../nbs/mvan/10_model.ipynb #b2a20600
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Self
 
@@ -122,7 +123,8 @@ class Mvan(DialogModel[MvanConfig]):
     def attention(self, split: Split, rounds: Ints, head: str | None = None) -> list[Attention]:
         batcher = self.batcher(split)
         contexts = (send_to_device(batcher.context(round_), self.device) for round_ in rounds[:, None])
-        return [read_attention(each, self.encoder(each, self.embedding), self.vocabulary) for each in contexts]
+        found = [read_attention(each, self.encoder(each, self.embedding), self.vocabulary) for each in contexts]
+        return found if self.config.picture else [replace(each, regions=[]) for each in found]
 
     def _encode(self, batcher: MvanBatcher, rounds: Ints) -> Tensor:
         return self.encoder(send_to_device(batcher.context(rounds), self.device), self.embedding).output

@@ -59,8 +59,8 @@ def matmul_rate(device: torch.device, precision: str) -> float:
     """Floating-point operations a second."""
     size, rates = 2048 if device.type == "cpu" else 8192, []
     square = torch.randn(size, size, device=device).to(torch.bfloat16 if precision == "bf16" else torch.float32)
-    for _ in range(5):
-        began = clock(device)
+    until = clock(device) + 2  # long enough to meet a quiet moment
+    while (began := clock(device)) < until:
         square @ square
         rates.append(2 * size**3 / (clock(device) - began))
     return max(rates)

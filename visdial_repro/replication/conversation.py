@@ -160,6 +160,8 @@ class Conversation:
     def where(self) -> str:
         """The region that got the most attention for the last question, in words."""
         weights, boxes = np.array(self.turns[-1].attention.regions), self.features[0].boxes
+        if not len(weights):
+            return "did not look at the picture"
         best = int(weights.argmax())
         place = f"region {best}" if boxes is None else "({:.0f}, {:.0f}) to ({:.0f}, {:.0f})".format(*boxes[best])
         return (

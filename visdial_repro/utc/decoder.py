@@ -7,7 +7,7 @@ __all__ = ['AnswerTree', 'answer_tree', 'Decoder', 'log_likelihoods']
 
 # %% ../../nbs/utc/08_decoder.ipynb #84fcdcbf
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 import torch
@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from ..contract.devices import Dropout
 from ..data.padding import Padding, padding_for
-from ..data.prefix_tree import prefix_tree
+from ..data.prefix_tree import log_probabilities, prefix_tree
 from ..data.ragged import Ints, Ragged, join_rows, ranges
 from .blocks import Attention, Block, Memory, Rows, layer_norm, transform
 from .config import UtcConfig
@@ -99,4 +99,6 @@ class Decoder(nn.Module):
 # %% ../../nbs/utc/08_decoder.ipynb #1cb948a3
 def log_likelihoods(decoder: Decoder, states: Tensor, tree: AnswerTree) -> Tensor:
     """log P of each answer in the tree, from the states at its nodes: (answers,)."""
-    return tree.steps.pad(decoder.next_words(states)[tree.paths, tree.targets]).sum(dim=1)
+    prepare, to_words = decoder.output
+    terms = log_probabilities(cast(nn.Linear, to_words), prepare(states), nodes=tree.paths, targets=tree.targets)
+    return tree.steps.pad(terms).sum(dim=1)
