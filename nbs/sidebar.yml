@@ -13,6 +13,7 @@ website:
       - {section: utc, contents: "utc/*"}
       - {section: sources, contents: "sources/*"}
       - {section: engine, contents: "engine/*"}
+      - {section: reporting, contents: "reporting/*"}
       - {section: replication, contents: "replication/*"}
       - {section: reports, contents: "reports/*"}
       - cli.ipynb

@@ -16,6 +16,9 @@ import numpy as np
 import pytest
 
 from visdial_repro.base.errors import InputError
+from visdial_repro.replication.recording import record
+from visdial_repro.reporting.collection import collect
+from visdial_repro.reporting.tables import make_table
 from visdial_repro.utc.checkpoint_names import their_name
 from visdial_repro.utc.starting_weights import bert_file
 
@@ -28,6 +31,12 @@ needs_shared = pytest.mark.skipif(not (SHARED / "reference").is_dir(), reason="n
 
 def run(*arguments, cwd=None):
     return subprocess.run([PROGRAM, *map(str, arguments)], capture_output=True, text=True, cwd=cwd)
+
+
+def table_of(study, name, rows=None):
+    """Record a target's results, and make its table without the rest of the report."""
+    record(study, name, rows)
+    return make_table(collect(study.out / "results"), name)
 
 
 def edit_json(path, change):
@@ -59,13 +68,13 @@ def write_lmdb(path, regions, **extra):
         writing.put(b"keys", pickle.dumps([str(image).encode() for image in regions], protocol=2))
         for image, each in regions.items():
             arrays = {"features": each.features, "boxes": each.boxes, "cls_prob": each.classes}
-            record = {name: base64.b64encode(np.float32(array).tobytes()).decode() for name, array in arrays.items()}
-            record |= {
+            entry = {name: base64.b64encode(np.float32(array).tobytes()).decode() for name, array in arrays.items()}
+            entry |= {
                 "image_w": str(int(each.size[0])),
                 "image_h": str(int(each.size[1])),
                 "num_boxes": str(len(each.boxes)),
             }
-            writing.put(str(image).encode(), pickle.dumps(record | extra))
+            writing.put(str(image).encode(), pickle.dumps(entry | extra))
 
 
 def as_vilbert(model, folder, bert):

@@ -7,15 +7,14 @@ import sys
 
 import pandas as pd
 import pytest
-from helpers import PROGRAM, ROOT, blocks_of, edit_dialogs, examples, run, write_adaptive
+from helpers import PROGRAM, ROOT, blocks_of, edit_dialogs, examples, run, table_of, write_adaptive
 
 from visdial_repro.data.folder import DataFolder
-from visdial_repro.replication.formats import to_csv, to_latex, to_markdown
 from visdial_repro.replication.kernel import report_notebook
 from visdial_repro.replication.replicate import replicate
 from visdial_repro.replication.study import Study
-from visdial_repro.replication.tables import make_table
 from visdial_repro.replication.targets import TARGETS, history_rows
+from visdial_repro.reporting.formats import to_csv, to_latex, to_markdown
 
 
 @pytest.fixture(scope="module")
@@ -24,7 +23,7 @@ def project(tmp_path_factory):
     folder = tmp_path_factory.mktemp("a project é")
     (folder / "settings.ini").write_text("[visdial_repro]\nprofile = smoke\nreports = my reports\n")
     done = run(*examples("README.md")[0].partition("bin/visdial-repro")[2].split(), cwd=folder)
-    assert done.returncode == 0 and "21 to train" in done.stdout, done.stderr
+    assert done.returncode == 0 and "22 to train" in done.stdout, done.stderr
     return folder
 
 
@@ -34,10 +33,11 @@ def test_every_target_writes_its_files(name, project):
         assert (project / "my reports/smoke" / f"{name}.{suffix}").stat().st_size > 500
 
 
-def test_the_report_has_every_target_and_a_verdict_on_every_claim(project):
+def test_the_report_has_every_target_and_a_difference_for_every_claim(project):
     page, claims = (project / "my reports/smoke" / name for name in ("index.md", "ledger.csv"))
     assert all(target.title in page.read_text("utf-8") for target in TARGETS.values())
-    assert set(pd.read_csv(claims)["verdict"]) <= {"supported", "contradicted", "inconclusive"}
+    lines = pd.read_csv(claims)
+    assert lines["ours"].notna().all() and lines["verdict"].str.match("no verdict: needs 3 seeds|not testable").all()
 
 
 def test_a_second_run_trains_nothing(project):
@@ -96,35 +96,32 @@ def test_missing_inputs_are_listed_and_the_rest_runs(data, tmp_path):
     assert set(ours["split"]) == {"val"} and ours["ndcg"].isna().all()
 
 
-@pytest.fixture
-def study(data, tmp_path):
-    return lambda **options: Study(**{"profile": "smoke", "data": data, "out": tmp_path, "runs": tmp_path} | options)
-
-
 def test_the_servers_figures_can_be_entered(study, data, tmp_path):
     (data / "visdial_1.0_test_dense_annotations.json").unlink()
-    table = make_table(study(), "mvan-table2")
+    table = table_of(study(), "mvan-table2")
     assert pd.isna(table.ours["mrr"][0]) and "labels are hidden" in to_markdown(table)
     (submission,) = tmp_path.glob("smoke/submissions/*.json")
     submission.with_suffix(".server.json").write_text('{"mrr": 12.5}')
-    assert make_table(study(), "mvan-table2").ours.loc[0, ["source", "mrr"]].tolist() == ["server", 12.5]
+    assert table_of(study(), "mvan-table2").ours.loc[0, ["source", "mrr"]].tolist() == ["server", 12.5]
+    assert table_of(study(seeds=2), "mvan-table2").ours["seeds"].tolist() == ["0", "0 1", "0 1", "0 1"]
 
 
-def test_seeds_are_averaged(study):
-    zero, one, both = (make_table(study(**each), "mvan-table2").ours for each in ({}, {"set": "seed=1"}, {"seeds": 2}))
+def test_seeds_are_averaged(study, tmp_path):
+    options = {"zero": {}, "one": {"set": "seed=1"}, "both": {"seeds": 2}}
+    zero, one, both = (
+        table_of(study(**each, out=tmp_path / name), "mvan-table2").ours for name, each in options.items()
+    )
     assert both["mrr"].tolist() == pytest.approx(((zero["mrr"] + one["mrr"]) / 2).tolist())
 
 
 def test_figure3_can_retrain(study):
-    limited, retrained = (
-        make_table(study(), "mvan-figure3", history_rows(retrain=each)[:2]).ours for each in (False, True)
-    )
-    assert limited["runs"].nunique() == 1 and retrained["runs"].nunique() == 2
+    limited, both = (table_of(study(), "mvan-figure3", history_rows(retrain=each)[:2]).ours for each in (False, True))
+    assert limited["runs"].nunique() == 1 and len(both) == 4 and both["runs"].nunique() == 3
 
 
 def test_users_text_stays_text(study, data):
     (data / "ABOUT.txt").write_text("<script>x</script> \\input{secret} | 100%")
-    table = make_table(study(data=data.rename(data.with_name("=cmd_1"))), "mvan-table2")
+    table = table_of(study(data=data.rename(data.with_name("=cmd_1"))), "mvan-table2")
     assert "<script>" not in to_markdown(table) and r"\input" not in to_latex(table) and ",=cmd" not in to_csv(table)
 
 
@@ -148,6 +145,7 @@ def test_a_recipe_and_model_of_ones_own(data, tmp_path):
         ("replicate --profile paper --data .", "has no train dialogs"),
         ("train mvan --out m --set max_step=3", "Did you mean 'max_steps'"),
         ("evaluate nowhere --data . --out result", "not a model folder"),
+        ("report --profile toy", "no results in"),
         ("score ranks.json --data nowhere", "no data folder"),
         ("import nothing.pth --out m", "Cannot read nothing.pth"),
     ],
@@ -163,6 +161,7 @@ def test_mistakes_give_one_message(arguments, message, tmp_path):
     [
         ("cli", ["torch", "numpy"]),
         ("metrics.submissions", ["torch"]),
+        ("reporting.report", ["torch", "papermill", "visdial_repro.replication"]),
         ("mvan.model", ["nbdev", "papermill", "matplotlib", "torchvision", "visdial_repro.engine"]),
         ("utc.model", ["nbdev", "matplotlib", "transformers", "visdial_repro.engine", "visdial_repro.mvan"]),
         ("engine.training", ["visdial_repro.mvan", "visdial_repro.utc", "visdial_repro.replication"]),

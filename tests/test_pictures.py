@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from helpers import PROGRAM, SHARED, documented, needs_shared, run, shell
+from helpers import PROGRAM, SHARED, documented, needs_shared, run, shell, table_of
 from PIL import Image
 
 from visdial_repro.base.errors import InputError
@@ -20,7 +20,6 @@ from visdial_repro.engine.training import train
 from visdial_repro.replication.conversation import Conversation
 from visdial_repro.replication.recipes import get_recipe
 from visdial_repro.replication.study import Study
-from visdial_repro.replication.tables import make_table
 from visdial_repro.sources.backbone import Backbone
 from visdial_repro.sources.extraction import extract
 
@@ -145,7 +144,7 @@ def extracted(resnet, tmp_path_factory):
 
 def test_results_on_extracted_features_say_so(extracted, resnet, tmp_path):
     study = Study(profile="smoke", data=extracted, runs=tmp_path, out=tmp_path)
-    table = make_table(study, "utc-table2")
+    table = table_of(study, "utc-table2")
     assert any("departs from the papers" in note for note in table.notes)
     evaluate(model := tmp_path / table.ours["runs"][0], extracted, tmp_path / "out")
     assert "departs from the papers" in (tmp_path / "out/evaluation.json").read_text()

@@ -15,7 +15,7 @@ import pandas as pd
 import psutil
 import pytest
 import torch
-from helpers import PROGRAM, ROOT, documented, edit_dialogs, shell, start
+from helpers import PROGRAM, ROOT, documented, edit_dialogs, shell, start, table_of
 from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import load_file
@@ -30,7 +30,6 @@ from visdial_repro.engine.training import train
 from visdial_repro.replication.launchers import Launcher, local_slots
 from visdial_repro.replication.recipes import get_recipe
 from visdial_repro.replication.study import Study
-from visdial_repro.replication.tables import make_table
 
 TORCHRUN = PROGRAM.with_name("torchrun")
 NO_DROPOUT = ["dropout=0", "lstm_dropout=0"]
@@ -84,7 +83,7 @@ def test_two_processes_give_the_gradients_and_metrics_of_one(data, tmp_path):
 def expected(data, tmp_path):
     """MVAN's table 2 from one process."""
     study = Study(profile="smoke", data=data, out=tmp_path / "alone", runs=tmp_path / "alone", set=NO_DROPOUT)
-    return make_table(study, "mvan-table2").ours["mrr"].tolist()
+    return table_of(study, "mvan-table2").ours["mrr"].tolist()
 
 
 def check_table(folder, expected):

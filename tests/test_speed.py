@@ -26,6 +26,7 @@ from visdial_repro.replication.benchmark import JOBS, measure
 from visdial_repro.replication.recipes import get_recipe
 from visdial_repro.replication.replicate import replicate
 from visdial_repro.replication.study import Study
+from visdial_repro.replication.targets import Row
 
 
 @pytest.mark.parametrize("name", ["mvan-multitask", "mvan-no-context", "utc", "utc-dense"])
@@ -109,7 +110,7 @@ def test_a_dry_run_estimates_only_what_is_missing_and_writes_nothing(data, tmp_p
     replicate("mvan-figure5", dry_run=True, **options)
     assert "In all: about" in capsys.readouterr().out and list(tmp_path.iterdir()) == [data]
 
-    Study(**options).results("mvan-figure5")
+    Study(**options).result(Row("MVAN", "mvan"))
     capsys.readouterr()
     replicate("mvan-table3", dry_run=True, **options)
     said = capsys.readouterr().out

@@ -4,6 +4,7 @@ import shutil
 from dataclasses import replace
 
 import numpy as np
+import pandas as pd
 from helpers import ROOT
 
 from visdial_repro.contract.recipe import Recipe
@@ -13,6 +14,7 @@ from visdial_repro.engine.jobs import prepare
 from visdial_repro.engine.runs import RunStore
 from visdial_repro.mvan.config import MvanConfig
 from visdial_repro.mvan.model import Mvan
+from visdial_repro.reporting.report import write_report
 from visdial_repro.utc.config import TINY
 from visdial_repro.utc.model import Utc
 
@@ -42,3 +44,11 @@ def test_a_format_1_utc_run_and_its_extracted_features(tmp_path):
         np.testing.assert_allclose(
             evaluate(run, stored / "data", tmp_path, head=head).scores, np.load(scores), atol=1e-4
         )
+
+
+def test_format_1_results_give_the_table_that_they_gave(tmp_path):
+    stored = ROOT / "tests/fixtures/results1"
+    shutil.copytree(stored, tmp_path / "results")
+    write_report(tmp_path)
+    then, now = pd.read_csv(stored / "mvan-table2.csv"), pd.read_csv(tmp_path / "mvan-table2.csv")
+    pd.testing.assert_frame_equal(now[then.columns], then)

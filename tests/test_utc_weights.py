@@ -14,9 +14,10 @@ from visdial_repro.data.folder import DataFolder
 from visdial_repro.engine.evaluation import evaluate
 from visdial_repro.engine.jobs import prepare, run_name
 from visdial_repro.engine.model_folder import load_model, read_card
+from visdial_repro.engine.schedule import learning_rate
 from visdial_repro.engine.training import train
 from visdial_repro.replication.importing import import_checkpoint
-from visdial_repro.replication.recipes import get_recipe
+from visdial_repro.replication.recipes import get_profile, get_recipe, table_recipe
 from visdial_repro.replication.study import Study
 from visdial_repro.replication.targets import Row
 from visdial_repro.utc.config import BERT_BASE, Backbone, UtcConfig
@@ -85,11 +86,13 @@ def test_a_checkpoint_in_the_data_folder_replaces_the_backbone(saved, utc, data,
     assert "(decoder, to_encoder)" in capsys.readouterr().out and not (tmp_path / "runs").exists()
 
 
-def test_the_variants_share_one_backbone_and_continue_their_own_seed(data, tmp_path):
+def test_the_variants_share_a_backbone_for_each_seed_and_continue_their_own(data, tmp_path):
     study = Study(profile="smoke", data=data, runs=tmp_path, seeds=2)
-    dense, plain = (study.plan(Row("", name))[0] for name in ("utc-dense", "utc"))
+    dense, plain, alone = (study.plan(Row("", name))[0] for name in ("utc-dense", "utc", "utc-gen"))
     assert [run_name(job.start) for job in dense] == [run_name(job) for job in plain]
-    assert len({run_name(job) for job in plain}) == 2 and len({run_name(job.start) for job in plain}) == 1
+    backbones = [run_name(job.start) for job in plain]
+    assert len(set(backbones)) == 2 and backbones == [run_name(job.start) for job in alone]
+    assert get_recipe("utc-dense", "smoke", seed=1) == dense[1].recipe
     assert get_recipe("utc-dense", "smoke", max_steps=1).start == get_recipe("utc", "smoke")
 
 
@@ -215,3 +218,43 @@ def test_the_mean_score_comes_from_the_same_run(data, tmp_path):
     np.testing.assert_array_equal(
         evaluate(mean.runs[0], data, tmp_path, head="gen", gen_score="sum").scores, total.repeats[0].scores
     )
+
+
+def test_the_two_visdial_berts_of_the_paper():
+    first, third, continued = (get_recipe(name, "paper") for name in ("visdial-bert", "visdial-bert-cc", "utc-vqa-cc"))
+    assert (first.config.checkpoint, first.weight_decay) == ("vqa", 0.01)
+    assert [learning_rate(first, step, 1000) for step in (0, 999)] == [1e-5, 1e-5]
+    assert third.frozen and third.config.checkpoint == continued.config.checkpoint == "visdial"
+    assert get_recipe("visdial-bert-cc", "small") == get_recipe("utc-disc", "small")
+
+
+def test_a_frozen_recipe_keeps_its_weights_and_decay_spares_the_vectors(utc, data, tmp_path):
+    recipe, before = get_recipe("utc", "smoke", weights=str(utc)), load_model(utc).state_dict()
+    frozen = load_model(train(recipe.set(frozen=True), data, tmp_path / "frozen"))
+    torch.testing.assert_close(frozen.state_dict(), before, rtol=0, atol=0)
+
+    step = recipe.set(max_steps=1, warmup=0, learning_rate=0.1)
+    plain, decayed = (load_model(train(step.set(weight_decay=each), data, tmp_path / str(each))) for each in (0, 0.5))
+    for name, weight in plain.named_parameters():
+        shrunk = 0.1 * 0.5 * before[name] if weight.ndim > 1 else 0
+        torch.testing.assert_close(decayed.get_parameter(name), weight - shrunk)
+
+
+def test_the_control_keeps_its_alpha_and_the_temperature_names_only_contrastive_runs():
+    changes = {"gen_weight": "0.2", "temperature": "7"}
+    control, elementary, whole = (
+        table_recipe(name, get_profile("toy"), changes) for name in ("utc-alpha-1", "utc-elementary", "utc")
+    )
+    assert [each.config.gen_weight for each in (control, elementary, whole)] == [1, 0.2, 0.2]
+    assert ["temperature" in each.chosen() for each in (elementary, whole.start, whole)] == [False, False, True]
+
+
+def test_a_smaller_vocabulary_keeps_each_pieces_own_weights(saved, utc, data, tmp_path):
+    saved()
+    recipe = get_recipe("utc", "smoke", checkpoint="vqa", bert="bert", vocab_size=20, frozen=True)
+    few, whole = load_model(train(recipe, data, tmp_path / "model", runs=tmp_path / "runs")), load_model(utc)
+    kept = [whole.vocabulary.index(piece) for piece in few.vocabulary]
+    assert 20 < len(kept) < len(whole.vocabulary)
+    for name in ("network.encoder.text_in.words.weight", "network.word_head.bias"):
+        torch.testing.assert_close(few.get_parameter(name), whole.get_parameter(name)[kept])
+    assert few.pieces.unknown not in few.pieces.encode(DataFolder(data).dialogs("train").questions).values

@@ -18,7 +18,7 @@ from .model import DialogModel
 # %% ../../nbs/contract/02_recipe.ipynb #6026f5e3
 Count = Annotated[int, msgspec.Meta(ge=1, le=2**31)]
 Share = Annotated[float, msgspec.Meta(ge=0, lt=1)]
-Precision = Literal["auto", "fp32", "bf16"]
+Precision = Literal["auto", "fastest", "fp32", "bf16"]
 NO_EFFECT_ON_WEIGHTS: dict[str, Any] = {"in_identity": False}  # a field's metadata: it makes no other run
 _Frozen = TypeVar("_Frozen", bound=Any)
 
@@ -63,6 +63,9 @@ class Recipe:
     learning_rate: Annotated[float, msgspec.Meta(gt=0, le=1e30)] = 1e-3
     schedule: Literal["linear", "stepped"] = "linear"
     warmup: Share = 0.1  # of all the steps
+    min_learning_rate: Annotated[float, msgspec.Meta(ge=0, le=1e30)] = 0  # the schedule never goes below it
+    weight_decay: Share = 0  # AdamW's
+    frozen: bool = False  # keep the starting weights as they are, and take no step
     precision: Precision = "auto"
     checkpoint_steps: Count | None = field(default=None, metadata=NO_EFFECT_ON_WEIGHTS)  # besides every two minutes
     start: "Recipe | None" = None  # a training to continue, unless there are starting weights
@@ -71,6 +74,21 @@ class Recipe:
         """Every key and its value."""
         own = {key: value for key, value in vars(self).items() if key not in ("model", "config", "start")}
         return own | vars(self.config)
+
+    def decisive(self) -> dict[str, Any]:
+        """The keys that can change the trained weights, and their values."""
+        idle = [
+            each.name
+            for part in (self, self.config)
+            for each in fields(part)
+            if each.metadata.items() >= NO_EFFECT_ON_WEIGHTS.items()
+        ]
+        return {key: value for key, value in self.settings().items() if key not in idle}
+
+    def chosen(self) -> dict[str, Any]:
+        """Those of them that are not at their default."""
+        defaults = {each.name: each.default for part in (self, self.config) for each in fields(part)}
+        return {key: value for key, value in self.decisive().items() if value != defaults[key]}
 
     def scoring(self, head: str) -> dict[str, Any]:
         """The keys that change only how `head` scores: those whose metadata names it."""

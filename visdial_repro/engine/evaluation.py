@@ -126,6 +126,12 @@ def _split_for(folder: Path, data: DataFolder, name: str, features: str | None, 
     return split
 
 # %% ../../nbs/engine/07_evaluation.ipynb #9f1050ff
+def _as_in_training(precision: str, folder: Path) -> str:
+    """A model whose recipe asked for the fastest precision is scored in it too, as it is in the tables."""
+    trained = read_card(folder).provenance.get("settings", {}).get("precision")
+    return "fastest" if (precision, trained) == ("auto", "fastest") else precision
+
+
 def _about(features: Features) -> dict[str, str]:
     if not features.extraction:
         return {"features": features.path.name}
@@ -173,7 +179,7 @@ def evaluate(
         model, weights = load_model(each, **changes), file_fingerprint(each / "model.safetensors")
         _check_model(model, inputs, head)
         out.mkdir(parents=True, exist_ok=True)
-        chosen = choose_precision(precision, model, accelerator().device)
+        chosen = choose_precision(_as_in_training(precision, each), model, accelerator().device)
         draft = out / f".draft-{digest(weights, vars(model.config), inputs.fingerprint(), head, chosen)}.npy"
         members.append(score_split(model, inputs, head, precision=chosen, batch_size=batch_size, draft=draft))
         on_first(partial(save_array, draft, members[-1]))

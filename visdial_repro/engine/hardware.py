@@ -12,6 +12,7 @@ import os
 import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import get_args
 
 import torch
 from accelerate import Accelerator, DistributedDataParallelKwargs
@@ -19,6 +20,7 @@ from torch import nn
 
 from ..base.errors import InputError, check_name
 from ..contract.processes import leave
+from ..contract.recipe import Precision
 
 # %% ../../nbs/engine/01_hardware.ipynb #561507db
 def launched() -> bool:
@@ -64,15 +66,16 @@ def short_of_memory(advice: str) -> Iterator[None]:
 
 # %% ../../nbs/engine/01_hardware.ipynb #8305d14d
 def choose_precision(precision: str, model: nn.Module, device: torch.device) -> str:
-    """Turn "auto" into "fp32" or "bf16"."""
-    check_name(precision, ("auto", "fp32", "bf16"), "precision")
-    if precision != "auto":
+    """Turn "auto" or "fastest" into "fp32" or "bf16"."""
+    check_name(precision, get_args(Precision), "precision")
+    if precision in ("fp32", "bf16"):
         return precision
     if device.type == "cuda":
         native = torch.cuda.is_bf16_supported(including_emulation=False)
     else:
         native = device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
-    return "bf16" if native and sum(weight.numel() for weight in model.parameters()) >= 10**7 else "fp32"
+    wanted = precision == "fastest" or sum(weight.numel() for weight in model.parameters()) >= 10**7
+    return "bf16" if native and wanted else "fp32"
 
 
 def autocast(precision: str, device: torch.device) -> torch.autocast:

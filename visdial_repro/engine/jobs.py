@@ -6,7 +6,7 @@
 __all__ = ['Identity', 'Job', 'check_split', 'check_kind', 'run_name', 'prepare']
 
 # %% ../../nbs/engine/04_jobs.ipynb #372d45db
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from ..base.cache import digest, file_fingerprint
 from ..base.errors import InputError
 from ..contract.model import DialogModel
-from ..contract.recipe import NO_EFFECT_ON_WEIGHTS, Recipe
+from ..contract.recipe import Recipe
 from ..data.features import Features
 from ..data.folder import DataFolder, Split
 from ..data.layouts import same_detector
@@ -106,12 +106,7 @@ def check_kind(folder: Path, features: Features) -> None:
 # %% ../../nbs/engine/04_jobs.ipynb #1f74c1fe
 def run_name(job: Job) -> str:
     """The model's name and a hash of the job's identity."""
-    defaults = {field.name: field.default for part in (job.recipe, job.recipe.config) for field in fields(part)}
-    chosen = {
-        key: value
-        for key, value in job.recipe.settings().items()
-        if key in job.identity.settings and value != defaults[key]
-    }
+    chosen = job.recipe.chosen()
     return f"{job.recipe.model.__name__.lower()}-{digest(job.identity.model, chosen, job.identity.inputs)[:12]}"
 
 # %% ../../nbs/engine/04_jobs.ipynb #a12ee971
@@ -135,12 +130,5 @@ def prepare(recipe: Recipe, data: DataFolder) -> Job:
     if start := prepare(recipe.start, data) if recipe.start and "starting weights" not in files else None:
         files, inputs["starting run"] = {}, run_name(start)
     inputs |= {role: file_fingerprint(path) for role, path in files.items()}
-    idle = [
-        field.name
-        for part in (recipe, recipe.config)
-        for field in fields(part)
-        if field.metadata.items() >= NO_EFFECT_ON_WEIGHTS.items()
-    ]
-    settings = {key: value for key, value in recipe.settings().items() if key not in idle}
-    as_stored = msgspec.json.decode(msgspec.json.encode(settings))  # tuples become lists
+    as_stored = msgspec.json.decode(msgspec.json.encode(recipe.decisive()))  # tuples become lists
     return Job(recipe, data, split, files, Identity(class_name(recipe.model), as_stored, inputs), start)

@@ -96,9 +96,14 @@ def take_step(
     return {name: loss.detach() for name, loss in losses.items()}
 
 
-def adam(model: torch.nn.Module) -> torch.optim.Optimizer:
-    """Both papers' optimiser, as one fused kernel."""
-    return torch.optim.Adam(model.parameters(), fused=True)
+def adam(model: torch.nn.Module, weight_decay: float = 0) -> torch.optim.Optimizer:
+    """Both papers' optimiser, as one fused kernel. VisDial-BERT's decay spares biases and layer norms."""
+    if not weight_decay:
+        return torch.optim.Adam(model.parameters(), fused=True)
+    matrices = [weight for weight in model.parameters() if weight.ndim > 1]
+    vectors = [weight for weight in model.parameters() if weight.ndim <= 1]
+    groups = [{"params": matrices, "weight_decay": weight_decay}, {"params": vectors, "weight_decay": 0}]
+    return torch.optim.AdamW(groups, fused=True)
 
 # %% ../../nbs/engine/06_loop.ipynb #9caf35e0
 _LOG_STEPS, _CHECKPOINT_SECONDS = 20, 120
@@ -113,7 +118,9 @@ def _loop(state: _State, recipe: Recipe, steps: Steps, out: Path) -> None:
     with bar:
         for batch in bar:
             torch.manual_seed(int(np.random.default_rng([recipe.seed, 2, state.step, steps.process]).integers(2**32)))
-            state.optimizer.param_groups[0]["lr"] = rate = learning_rate(recipe, state.step, steps.total)
+            rate = learning_rate(recipe, state.step, steps.total)
+            for group in state.optimizer.param_groups:
+                group["lr"] = rate
             losses = take_step(model, state.optimizer, batch, precision=state.precision, device=engine.device)
             recent.append(torch.stack(list(losses.values())))
             state.step, state.seconds = state.step + 1, (now := time.monotonic()) - began
@@ -168,7 +175,8 @@ def run_job(job: Job, out: Path, *, start: Callable[[Job], Path | None] = lambda
             say(f"resumed from step {card.provenance['steps']}: training is already finished")
             return
         model = job.starting_model(start(job)).to(device)
-        state = _State(model, adam(model), everyone(choose_precision(job.recipe.precision, model, device))[0])
+        precision = everyone(choose_precision(job.recipe.precision, model, device))[0]
+        state = _State(model, adam(model, job.recipe.weight_decay), precision)
         steps = Steps(job.recipe, model, job.split)
         if checkpoint.exists():
             state.load(checkpoint)

@@ -35,7 +35,7 @@ def learning_rate(recipe: Recipe, step: int, steps: int) -> float:
         factor = (1 - done) / (1 - recipe.warmup)
     else:
         factor = 0.1 ** max(0, 7 * step // steps - 4)
-    return recipe.learning_rate * factor
+    return max(recipe.learning_rate * factor, recipe.min_learning_rate)
 
 # %% ../../nbs/engine/03_schedule.ipynb #85f10dac
 def count_helpers(device: torch.device) -> int:
@@ -56,7 +56,7 @@ class Steps(Dataset[Any]):
         self.waited = 0.0  # seconds spent waiting for batches
         self.batch_size = min(recipe.batch_size, len(self.examples))
         self.per_epoch = len(self.examples) // self.batch_size
-        self.total = recipe.max_steps or recipe.epochs * self.per_epoch
+        self.total = 0 if recipe.frozen else recipe.max_steps or recipe.epochs * self.per_epoch
         self.process, self.processes = place()
         if self.batch_size < self.processes:
             raise InputError(

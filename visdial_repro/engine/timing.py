@@ -42,7 +42,8 @@ class StepTime(NamedTuple):
 def time_steps(recipe: Recipe, model: DialogModel[Any], split: Split, *, warm: int, count: int) -> StepTime:
     """Train `model` for `warm` steps, then time `count` more."""
     device = accelerator().device
-    steps, optimizer = Steps(recipe.set(max_steps=warm + count), model.to(device).train(), split), adam(model)
+    steps = Steps(recipe.set(max_steps=warm + count, frozen=False), model.to(device).train(), split)
+    optimizer = adam(model, recipe.weight_decay)
     precision, marks = choose_precision(recipe.precision, model, device), [(clock(device), 0.0)]
     optimizer.param_groups[0]["lr"] = 1e-6
     for done, batch in enumerate(steps.batches(0, device), 1):

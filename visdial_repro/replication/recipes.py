@@ -98,7 +98,13 @@ _UTC = {
 _DENSE = {"max_steps": None, "epochs": 5, "batch_size": 10, "learning_rate": 1e-4, "warmup": 0.1}
 _PUBLISHED: dict[str, dict[str, Any]] = {
     "utc-dense": _DENSE | {"gradient_checkpointing": True},
-    "visdial-bert": {"epochs": 7, "batch_size": 40, "learning_rate": 2e-5},
+    "visdial-bert": {
+        "epochs": 7,
+        "batch_size": 40,
+        "learning_rate": 2e-5,
+        "min_learning_rate": 1e-5,
+        "weight_decay": 0.01,
+    },
 }
 _TOY = {"utc-dense": _DENSE | {"epochs": 2, "batch_size": 4, "learning_rate": 1e-3}}
 PROFILES = {
@@ -131,23 +137,38 @@ VARIANTS: dict[str, dict[str, Any]] = {
     "utc-disc": {"tasks": "disc"},
     "utc-gen": {"tasks": "gen"},
     "utc-elementary": {"answer_contrast": False, "context_contrast": False},
+    "utc-alpha-1": {"answer_contrast": False, "context_contrast": False, "gen_weight": 1},
     "utc-no-context-loss": {"context_contrast": False},
     "utc-no-answer-loss": {"answer_contrast": False},
     "utc-vqa-cc": {},
     "utc-dense": {"dense": True},
     "visdial-bert": {"tasks": "disc"},
+    "visdial-bert-cc": {"tasks": "disc", "frozen": True},
     "popularity": {},
 }
 
 # %% ../../nbs/replication/01_recipes.ipynb #840fbca5
-_CONTINUES = {
+_CONTINUES = {  # the recipe, or else this checkpoint
     "utc-dense": ("utc", None),
     "utc-vqa-cc": ("visdial-bert", "visdial"),
-}  # the recipe, or else this checkpoint
+    "visdial-bert-cc": ("visdial-bert", "visdial"),
+}
+
+
+def _without_idle_keys(recipe: Recipe) -> Recipe:
+    """The contrastive keys go back to their defaults in a training that has no contrastive loss."""
+    config = recipe.config
+    if not isinstance(config, UtcConfig):
+        return recipe
+    if config.tasks == "both" and (config.answer_contrast or config.context_contrast):
+        return recipe
+    return recipe.set(temperature=UtcConfig.temperature, positive_in_denominator=UtcConfig.positive_in_denominator)
 
 
 def _variant(name: str, sizes: Profile, *, own: Mapping[str, Any], shared: Mapping[str, Any]) -> Recipe:
     check_name(name, VARIANTS, "recipe")
+    if name == "visdial-bert-cc" and not sizes.utc.config.checkpoint:
+        name = "visdial-bert"
     family = {"mvan": sizes.mvan, "popularity": Recipe(Popularity, NoSettings(), max_steps=1)}
     recipe = family.get(name.partition("-")[0], sizes.utc).set(**sizes.schedules.get(name, {}))
     changes = {key: value for key, value in shared.items() if key in recipe.settings()}
@@ -156,8 +177,9 @@ def _variant(name: str, sizes: Profile, *, own: Mapping[str, Any], shared: Mappi
         recipe = replace(recipe, start=_variant(earlier, sizes, own={}, shared=shared))
         changes |= {"weights": None, "checkpoint": recipe.config.checkpoint and checkpoint}
     elif recipe.start:
-        recipe = replace(recipe, start=recipe.start.set(**changes | {"seed": 0, "weights": None}))
-    return recipe.set(**VARIANTS[name] | changes | dict(own))
+        backbone = recipe.start.set(**changes | {"weights": None})
+        recipe = replace(recipe, start=_without_idle_keys(backbone))
+    return _without_idle_keys(recipe.set(**changes | VARIANTS[name] | dict(own)))
 
 # %% ../../nbs/replication/01_recipes.ipynb #dd82083e
 def import_user_module(name: str) -> ModuleType:
@@ -172,7 +194,8 @@ def import_user_module(name: str) -> ModuleType:
         raise InputError(f"Cannot import {name}: {error}.") from error
 
 
-_INHERITED = {"split", "features", "bert", "max_tokens", "max_regions", *(each.name for each in fields(Backbone))}
+_INHERITED = {"seed", "split", "features", "bert", "vocab_size", "max_tokens", "max_regions"}
+_INHERITED |= {each.name for each in fields(Backbone)}
 
 
 def _user_recipe(name: str, sizes: Profile) -> Recipe:
@@ -185,9 +208,10 @@ def _user_recipe(name: str, sizes: Profile) -> Recipe:
 
 
 def get_recipe(name: str, profile: str | None = None, /, **changes: Any) -> Recipe:
-    """The named recipe at a profile's size, with keys changed. An earlier training shares those of data and shape."""
+    """The named recipe at a profile's size, with keys changed. An earlier training shares the seed, data and shape."""
     if ":" in name:
-        return _user_recipe(name, get_profile(profile)).set(**changes)
+        seed = {"seed": changes["seed"]} if "seed" in changes else {}
+        return table_recipe(name, get_profile(profile), seed).set(**changes)
     return _variant(
         name, get_profile(profile), own=changes, shared={key: changes[key] for key in changes.keys() & _INHERITED}
     )

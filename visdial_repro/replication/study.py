@@ -6,21 +6,21 @@
 __all__ = ['Result', 'check_parameters', 'Study']
 
 # %% ../../nbs/replication/06_study.ipynb #4843ab32
+import dataclasses
 import re
 import shutil
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from itertools import pairwise
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import loky
 import numpy as np
 
-from ..base.cache import digest, file_fingerprint
 from ..base.errors import InputError, check_name
 from ..base.settings import load_settings
 from ..contract.processes import on_first
@@ -87,6 +87,9 @@ def _pool(
     return min(loky.cpu_count(), 8) * profile.side_by_side, core_pool
 
 # %% ../../nbs/replication/06_study.ipynb #b2b70105
+_ROW_KEYS = {key for variant in VARIANTS.values() for key in variant} - {"gen_weight"}  # the control keeps its own α
+
+
 class Study:
     """The options of `replicate`, resolved. Any that is None comes from `settings.ini`."""
 
@@ -105,11 +108,14 @@ class Study:
         submit: str | None = None,
         slurm: Sequence[str] | str = (),
         add: Sequence[str] | str = (),
+        reuse_results: bool = False,
+        replace: bool = False,
     ) -> None:
         settings, self.profile, self.seeds = load_settings(), get_profile(profile), seeds
         set, slurm, add = ([each] if isinstance(each, str) else each for each in (set, slurm, add))
         self.changes, self.added = parse_settings(set), list(dict.fromkeys(add))
-        if fixed := [key for key in self.changes if any(key in variant for variant in VARIANTS.values())]:
+        self.reuse_results, self.replace = reuse_results, replace
+        if fixed := [key for key in self.changes if key in _ROW_KEYS]:
             raise InputError(f"{fixed[0]} tells a table's rows apart, so it cannot be set for them all. Use `train`.")
         if not (isinstance(seeds, int) and 1 <= seeds <= 100):
             raise InputError(f"seeds must be a whole number from 1 to 100, not {seeds}.")
@@ -123,47 +129,39 @@ class Study:
         self.store = RunStore(Path(runs or settings.runs).absolute(), stale)
         self._pool = _pool(self.profile, self.store.path / "jobs", gpus_per_run, submit, parse_settings(slurm))
         self.data = self.profile.data(data)
-        self._prepare, self.plan = cache(prepare), cache(self._plan)
+        self._prepare, self._split, self.plan = cache(prepare), cache(self.data.split), cache(self._plan)
         self._done: dict[str, bool] = {}
 
-    @classmethod
-    def of_notebook(cls, variables: Mapping[str, Any]) -> Self:
-        """The study that a report notebook's parameters describe. Pass it `globals()`."""
-        check_parameters()
-        return cls(**{name: variables[name] for name in cls.__init__.__kwdefaults__ or ()})
+    @cached_property
+    def _ndcg_on_test(self) -> bool:
+        """Whether the test split has dense labels, and val has none."""
+        try:
+            val, test = (self.data.labels(name, self.data.dialogs(name)) for name in ("val", "test"))
+        except InputError:
+            return False
+        return len(test.graded) > 0 and not len(val.graded)
 
-    def rows(self, target: str) -> tuple[Row, ...]:
-        """A target's rows, and those of the added recipes."""
+    def rows(self, target: str, own: Sequence[Row] | None = None) -> tuple[Row, ...]:
+        """A target's rows or `own` ones, those of the added recipes, and their twins on test if NDCG needs them."""
         added = (
             Row(name, name, head=head)
             for name in self.added
             if (head := TARGETS[target].open_to) and head in self._heads(name)
         )
-        return (*TARGETS[target].rows, *added)
+        rows = [*(own or TARGETS[target].rows), *added]
+        if TARGETS[target].kind != "drawn" and self._ndcg_on_test:
+            rows += [dataclasses.replace(row, split="test") for row in rows if row.split == "val"]
+        return tuple(dict.fromkeys(rows))
 
-    def possible(self, target: str) -> list[Row]:
-        """Those of a target's rows that this data can give."""
-        return [row for row in self.rows(target) if not self.obstacle(row)]
+    def each_seed(self, row: Row) -> list[Row]:
+        """A row for each of its seeds."""
+        if row.seed is not None:
+            return [row]
+        first = table_recipe(row.recipe, self.profile, self.changes).seed
+        return [dataclasses.replace(row, seed=seed) for seed in range(first, first + self.seeds)]
 
-    def results(self, target: str) -> list[Result]:
-        """The outcome of each possible row, computed side by side."""
-        if not (rows := self.possible(target)):
-            raise InputError(f"No row of {target} can be computed. {self.obstacle(self.rows(target)[0])}")
-        self.compute(rows)
-        return [self.result(row) for row in rows]
-
-    def stamp(self, target: str) -> str:
-        """A hash of the runs and the data behind a target."""
-        plans = [self.plan(row) for row in self.possible(target)] or [([], self.val())]
-        runs = [(run_name(job), job.recipe.scoring("gen")) for jobs, _ in plans for job in jobs]
-        weights = [
-            file_fingerprint(path)
-            for name, _ in runs
-            if (path := self.store.path / name / "model.safetensors").exists()
-        ]
-        return digest(
-            runs, weights, *(part for _, split in plans for part in (split.fingerprint(), *vars(split.labels).values()))
-        )
+    def _members(self, row: Row) -> int:
+        return self.profile.ensemble if row.ensemble else 1
 
     def _heads(self, name: str) -> tuple[str, ...]:
         recipe = table_recipe(name, self.profile, self.changes)
@@ -173,12 +171,13 @@ class Study:
         """The jobs that a row needs, and the split to score. Raises if an input is missing or unfit."""
         changes = self.changes | ({"history": row.history} if row.retrain else {})
         recipe = table_recipe(row.recipe, self.profile, changes)
-        seeds = range(recipe.seed, recipe.seed + self.seeds * (self.profile.ensemble if row.ensemble else 1))
+        size = self._members(row)
+        seeds = [(each.seed or 0) * size + member for each in self.each_seed(row) for member in range(size)]
         jobs = [
             self._prepare(table_recipe(row.recipe, self.profile, changes | {"seed": seed}), self.data) for seed in seeds
         ]
         trained_with = jobs[0].split.features
-        split = self.data.split(row.split, features=recipe.features, prefer=trained_with.kind)
+        split = self._split(row.split, features=recipe.features, prefer=trained_with.kind)
         check_split(recipe.model, recipe.config, trained_with.channels, split)
         told = recipe.features and not (split.features.extraction or trained_with.extraction)
         if not (same_detector(split.features.kind, trained_with.kind) or told):
@@ -246,7 +245,7 @@ class Study:
         runs = [self.store.path / run_name(job) for job in jobs]
         changes = row.limit | jobs[0].recipe.scoring(row.head)
         scores = [stored_scores(run, split, row.head, jobs[0].recipe.precision, **changes) for run in runs]
-        size = len(scores) // self.seeds
+        size = self._members(row)
         repeats = [combine(scores[start : start + size], split) for start in range(0, len(scores), size)]
         return Result(row, split, jobs, runs, repeats)
 

@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from ..contract.devices import dropout
+from ..contract.devices import dropout, full_precision
 from ..data.padding import Padding, masked_softmax
 
 # %% ../../nbs/utc/05_blocks.ipynb #ee3787c4
@@ -79,6 +79,12 @@ class Attention(nn.Module):
         memory = self.remember(source)
         if rate and rows.states.is_cpu:  # a CPU has no fused attention with dropout, and our masks are cheaper
             found = dropout(self.weights(rows, memory), rate) @ memory.values
+        elif self.training and rows.states.is_cpu:  # there the fused gradient is six times slower in bfloat16
+            queries = self._by_head(self.query, rows).float()
+            with full_precision(queries.device):
+                found = F.scaled_dot_product_attention(
+                    queries, memory.keys.float(), memory.values.float(), memory.visible
+                )
         else:
             found = F.scaled_dot_product_attention(self._by_head(self.query, rows), *memory, dropout_p=rate)
         change = self.output(rows.padding.unpad(found.transpose(1, 2).flatten(2)))

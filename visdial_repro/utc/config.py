@@ -64,6 +64,7 @@ class UtcConfig(Backbone):
     checkpoint: str | None = "vqa"
     bert: str | None = BERT_BASE
     # Inputs
+    vocab_size: Annotated[int, Meta(ge=1, le=2**24)] | None = None  # word pieces kept of a BERT's; None for all
     max_tokens: Annotated[int, Meta(ge=7, le=16384)] = 256
     max_regions: _Width = 36
     history: Annotated[int, Meta(ge=0, le=2**31)] | None = None  # entries seen, the caption included; None for all

@@ -31,7 +31,7 @@ from .network import Network
 from .pictures import read_located
 from .ranking import discriminative_scores, generative_scores, read_questions
 from .starting_weights import Start, from_bert, from_vilbert, starting_files
-from .wordpieces import WordPieces, build_wordpieces
+from .wordpieces import WordPieces, build_wordpieces, common_pieces
 
 # %% ../../nbs/utc/17_model.ipynb #7a0f3070
 def fitted(config: UtcConfig, train: Split) -> UtcConfig:
@@ -81,15 +81,17 @@ class Utc(DialogModel[UtcConfig]):
     @classmethod
     def create(cls, config: UtcConfig, train: Split, files: dict[str, Path]) -> Self:
         if path := files.get("starting weights"):
-            return cls.starting(
-                from_vilbert(path, read_state(path), str(files["BERT vocabulary"].parent)), config, train
-            )
-        if "BERT" in files:
-            return cls.starting(from_bert(files["BERT"]), config, train)
-        say("No starting weights: the whole model starts at random, with a vocabulary of its own")
-        return cls(
-            fitted(config, train), build_wordpieces(train.dialogs, lowercase=config.lowercase), train.features.channels
-        )
+            start = from_vilbert(path, read_state(path), str(files["BERT vocabulary"].parent))
+        elif "BERT" in files:
+            start = from_bert(files["BERT"])
+        else:
+            say("No starting weights: the whole model starts at random, with a vocabulary of its own")
+            vocabulary = build_wordpieces(train.dialogs, lowercase=config.lowercase, words=config.vocab_size or 8000)
+            return cls(fitted(config, train), vocabulary, train.features.channels)
+        if config.vocab_size:
+            pieces = WordPieces(start.vocabulary, lowercase=start.settings["lowercase"])
+            start = start.keeping(common_pieces(train.dialogs, pieces, config.vocab_size))
+        return cls.starting(start, config, train)
 
     @classmethod
     def starting(cls, start: Start, config: UtcConfig, train: Split) -> Self:

@@ -11,7 +11,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -25,11 +25,15 @@ from ..base.progress import say
 from ..contract.checkpoints import read_state
 from ..contract.recipe import changed
 from ..data.folder import DataFolder, only_one
+from ..data.ragged import Ints
 from .checkpoint_names import length_of, read_shape, take_tensors, their_name, tidy_names
 from .config import BERT_BASE, UtcConfig
 from .network import Network
 
 # %% ../../nbs/utc/15_starting_weights.ipynb #f53b2814
+_BY_PIECE = ("encoder.text_in.words.weight", "word_head.bias")  # a backbone's tensors with a row for each word piece
+
+
 @dataclass(frozen=True, eq=False)
 class Start:
     """Weights to start from."""
@@ -40,6 +44,12 @@ class Start:
     tensors: Mapping[str, Tensor]  # under our names
     unused: list[str] = field(default_factory=list)
     channels: int | None = None  # of the region features, if they have a vision stream
+
+    def keeping(self, ids: Ints) -> "Start":
+        """The same weights, with only the word pieces that have these ids."""
+        rows = torch.from_numpy(ids)
+        tensors = {name: tensor[rows] if name in _BY_PIECE else tensor for name, tensor in self.tensors.items()}
+        return replace(self, vocabulary=[self.vocabulary[each] for each in ids], tensors=tensors)
 
     def load_into(self, network: Network) -> None:
         """Copy in what fits, and say what was loaded, ignored and left fresh."""
