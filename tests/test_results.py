@@ -7,9 +7,10 @@ import sys
 
 import pandas as pd
 import pytest
-from helpers import DENSE, ROOT, VAL, edit_dialogs, edit_json, run, shell, table_of
+from helpers import DENSE, ROOT, VAL, blocks_of, edit_dialogs, edit_json, run, shell, table_of, write_adaptive
 
 from visdial_repro.base.errors import InputError
+from visdial_repro.data.folder import DataFolder
 from visdial_repro.engine.evaluation import evaluate
 from visdial_repro.metrics.results import read_result
 from visdial_repro.replication.figures import dialog_figure
@@ -180,3 +181,11 @@ def test_a_recipe_named_in_a_result_is_never_imported(study, data, tmp_path, mon
     with pytest.raises(InputError, match="stranger-recipe"):
         record(study(), "utc-table1")
     assert "stranger" not in sys.modules
+
+
+def test_another_kind_of_features_is_another_study(study, data):
+    record(study(), "mvan-table2")
+    for split in ("train", "val"):
+        write_adaptive(data, split, blocks_of(DataFolder(data).split(split, features="features_*")))
+    with pytest.raises(InputError, match="other kind of train features for MVAN"):
+        record(study(), "mvan-table3")

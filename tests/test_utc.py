@@ -250,3 +250,17 @@ def test_every_earlier_round_counts_unless_the_history_is_limited(head):
             altered = replace(split, dialogs=replace(split.dialogs, answer=answers))
             moved.append(not torch.equal(*(next(model.scores(each, last, head)) for each in (split, altered))))
         assert np.flatnonzero(moved).tolist() == list(seen)
+
+
+def test_blank_rows_change_no_loss_and_no_gradient(utc, data, monkeypatch):
+    model, train = load_model(utc), DataFolder(data).split("train")
+    batch = model.batcher(train)(np.arange(30), np.random.default_rng(0))
+
+    def gradients():
+        return torch.autograd.grad(sum(model.losses(batch).values()), list(model.parameters()))
+
+    plain, sizes = gradients(), []
+    model.network.encoder.text[0].register_forward_pre_hook(lambda _, inputs: sizes.append(len(inputs[0].states)))
+    monkeypatch.setattr(torch, "is_autocast_enabled", lambda device: True)  # so that float32 can tell
+    torch.testing.assert_close(gradients(), plain, atol=1e-5, rtol=1e-3)
+    assert len(batch.candidates.text.tokens) % 128 and sizes[0] % 128 == 0

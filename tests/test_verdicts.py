@@ -48,9 +48,9 @@ def test_fewer_than_three_seeds_show_the_difference_and_no_verdict(seeds):
     assert lines["ours"].notna().all() and lines[["low", "high", "contains_published"]].isna().all(axis=None)
 
 
-@pytest.mark.parametrize("unequal", [0, 0.7])
+@pytest.mark.parametrize("unequal", [0, 0.7, 2])
 def test_studies_without_an_effect_seldom_give_any_verdict(unequal):
-    assert any_verdict(simulated_verdicts(100, seed_noise=2, unequal=unequal)) <= 0.05
+    assert any_verdict(simulated_verdicts(200, seed_noise=2, unequal=unequal)) <= 0.05
 
 
 def test_the_interval_tells_a_smaller_effect_from_the_published_one():

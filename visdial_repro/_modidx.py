@@ -1555,6 +1555,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                    'visdial_repro/utc/blocks.py'),
                                           'visdial_repro.utc.blocks.layer_norm': ( 'utc/blocks.html#layer_norm',
                                                                                    'visdial_repro/utc/blocks.py'),
+                                          'visdial_repro.utc.blocks.rounded_up': ( 'utc/blocks.html#rounded_up',
+                                                                                   'visdial_repro/utc/blocks.py'),
                                           'visdial_repro.utc.blocks.transform': ( 'utc/blocks.html#transform',
                                                                                   'visdial_repro/utc/blocks.py')},
             'visdial_repro.utc.checkpoint_names': { 'visdial_repro.utc.checkpoint_names._co_attention': ( 'utc/checkpoint_names.html#_co_attention',

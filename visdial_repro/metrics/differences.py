@@ -44,7 +44,8 @@ def pooled_noise(variants: Sequence[Sequence[float]]) -> Noise:
     freedoms = np.array([len(scores) - 1 for scores in variants])
     if not variances.any():
         return Noise(0, freedoms.min())
-    return Noise(variances.mean(), variances.sum() ** 2 / (variances**2 / freedoms).sum())
+    satterthwaite = variances.sum() ** 2 / (variances**2 / freedoms).sum()
+    return Noise(variances.mean(), max(0.75 * satterthwaite, freedoms.min()))
 
 # %% ../../nbs/metrics/05_differences.ipynb #c820e11c
 class Difference(NamedTuple):

@@ -70,6 +70,8 @@ def fingerprints(study: Study, row: Row, *, labels: bool = True) -> dict[str, st
     if family := _FAMILIES.get(row.recipe.partition("-")[0]):
         plain = table_recipe(family, study.profile, study.changes | {"seed": "0"})
         found[f"settings of every {family.upper()}"] = digest(plain.chosen(), plain.scoring("gen"))
+    for each in (job.split, split):
+        found[f"kind of {each.name} features for {(family or name).upper()}"] = digest(each.features.kind)
     if labels:
         found[f"{split.name} labels"] = digest(*vars(split.labels).values())
     return found

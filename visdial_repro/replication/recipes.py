@@ -58,11 +58,14 @@ _MVAN = {
 }
 
 # %% ../../nbs/replication/01_recipes.ipynb #b3089bd2
+_TEMPERATURE = 1.0
+
+
 def _utc(width: int, heads: int, **settings: Any) -> Recipe:
     sizes = {f"{part}_width": width for part in ("text", "vision", "co", "decoder")} | {
         f"{part}_heads": heads for part in ("text", "vision", "co", "decoder")
     }
-    return Recipe(Utc, TINY, warmup=0.05).set(
+    return Recipe(Utc, replace(TINY, temperature=_TEMPERATURE), warmup=0.05).set(
         **sizes | {"text_inner": 2 * width, "vision_inner": 2 * width, "decoder_layers": 1, "dropout": 0} | settings
     )
 
@@ -73,7 +76,7 @@ def _pretrained(recipe: Recipe, **schedule: Any) -> Recipe:
 
 
 _UTC = {
-    "smoke": _pretrained(Recipe(Utc, TINY, max_steps=4, batch_size=10)),
+    "smoke": _pretrained(Recipe(Utc, replace(TINY, temperature=_TEMPERATURE), max_steps=4, batch_size=10)),
     "toy": _pretrained(
         _utc(32, 4, decoder_width=64, max_tokens=40, batch_size=30, epochs=1, learning_rate=1e-3),
         epochs=7,
@@ -86,12 +89,16 @@ _UTC = {
         bert="google/bert_uncased_L-2_H-128_A-2",
         text_width=128,
         text_inner=512,
+        vocab_size=3000,
         max_tokens=48,
+        precision="fastest",
         epochs=2,
         batch_size=60,
         learning_rate=1e-3,
     ),
-    "paper": Recipe(Utc, UtcConfig(), epochs=20, batch_size=120, learning_rate=2e-4, warmup=0.0487),
+    "paper": Recipe(
+        Utc, UtcConfig(temperature=_TEMPERATURE), epochs=20, batch_size=120, learning_rate=2e-4, warmup=0.0487
+    ),
 }
 
 # %% ../../nbs/replication/01_recipes.ipynb #4be7a5d4

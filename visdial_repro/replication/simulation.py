@@ -49,8 +49,8 @@ _ROUNDS = Rounds(
     numbers=[1, 2] * _DIALOGS,
     question_types=["color", "yes/no"] * _DIALOGS,
     pronouns=[False, True] * _DIALOGS,
-    ranks=[None] * 2 * _DIALOGS,
-    ndcg=[None] * 2 * _DIALOGS,
+    ranks=[None] * (2 * _DIALOGS),
+    ndcg=[None] * (2 * _DIALOGS),
 )
 
 

@@ -67,14 +67,15 @@ def _forest_panel(panel: Axes, lines: pd.DataFrame) -> None:
 # %% ../../nbs/reporting/07_charts.ipynb #bae431c8
 def forest_figure(lines: pd.DataFrame) -> Figure:
     """Published differences against ours, for the ledger's lines that have been computed."""
-    labels = lines["paper"] + ": " + lines["claim"]
+    labels = (lines["paper"] + ": " + lines["claim"]).str.replace("UTC: UTC", "UTC")
     lines = lines.assign(row=pd.factorize(labels)[0])
     is_ndcg = lines["metric"] == "NDCG"
     parts = [part for part in (lines[~is_ndcg], lines[is_ndcg]) if len(part)]
-    figure, panels = _panels(1, len(parts), (9, 0.9 + 0.21 * labels.nunique()), sharey=True)
+    figure, panels = _panels(1, len(parts), (9, 0.9 + 0.19 * labels.nunique()), sharey=True)
     for panel, part in zip(panels, parts, strict=True):
         _forest_panel(panel, part)
-        reach = 1.3 * max(2, part[["published", "ours", "low", "high"]].abs().replace(np.inf, 0).max(axis=None))
+        values = part[["published", "ours", "low", "high"]].to_numpy(float)
+        reach = 1.3 * np.abs(values[np.isfinite(values)]).max(initial=2)
         ticks = [tick for tick in (-30, -10, -3, -1, 0, 1, 3, 10, 30) if abs(tick) < reach]
         panel.set_xscale("symlog", linthresh=2)
         panel.set_xticks(ticks, list(map(str, ticks)), size=8)

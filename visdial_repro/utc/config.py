@@ -80,7 +80,7 @@ class UtcConfig(Backbone):
     gen_weight: _Weight = 0.05
     answer_contrast: bool = True
     context_contrast: bool = True
-    temperature: _Weight = 0.1
+    temperature: _Weight = 0.1  # stored runs are named by this default; every profile sets 1
     positive_in_denominator: bool = False
     dense: bool = False
     # Answering

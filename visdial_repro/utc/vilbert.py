@@ -6,11 +6,12 @@
 __all__ = ['TextEmbedding', 'RegionEmbedding', 'Vilbert']
 
 # %% ../../nbs/utc/06_vilbert.ipynb #06145206
+import torch
 import torch.nn.functional as F
 from torch import nn
 
 from ..contract.devices import Dropout
-from .blocks import Attention, Block, Rows, layer_norm
+from .blocks import Attention, Block, Rows, layer_norm, rounded_up
 from .config import UtcConfig
 from .pictures import Pictures
 from .sequences import Text
@@ -80,11 +81,16 @@ class Vilbert(nn.Module):
 
     def forward(self, text: Text, pictures: Pictures, *, first_only: bool = False) -> tuple[Rows, Rows]:
         """The states of the words and of the regions."""
-        words, regions, text_done, vision_done = self.text_in(text), self.vision_in(pictures), 0, 0
+        words, regions = self.text_in(text), self.vision_in(pictures)
+        if words.states.is_cpu and torch.is_autocast_enabled("cpu"):
+            words = rounded_up(words)
+        text_done = vision_done = 0
         for (text_stop, vision_stop), text_co, vision_co in zip(self.joins, self.text_co, self.vision_co, strict=True):
             words = _read_itself(self.text[text_done:text_stop], words)
             regions = _read_itself(self.vision[vision_done:vision_stop], regions)
             words, regions = text_co(words, regions), vision_co(regions, words)
             text_done, vision_done = text_stop, vision_stop
         words = _read_itself(self.text[text_done:], words, first_only=first_only)
+        if not first_only:
+            words = Rows(words.states[: len(text.tokens)], text.padding)  # without any blank rows
         return words, _read_itself(self.vision[vision_done:], regions, first_only=first_only)

@@ -62,7 +62,7 @@ def common_pieces(dialogs: Dialogs, pieces: WordPieces, count: int) -> Ints:
     ]
     uses = np.bincount(pieces.encode(spoken).values, minlength=len(pieces.vocabulary))
     commonest = np.argsort(-uses, kind="stable")[:count]
-    characters = {each for used in np.flatnonzero(uses) for each in pieces.vocabulary[used]}
+    characters = {each for used in np.flatnonzero(uses).tolist() for each in pieces.vocabulary[used]}
     always = [
         index
         for index, piece in enumerate(pieces.vocabulary)
