@@ -219,3 +219,26 @@ def test_resnet_50_tells_real_photos_apart(tmp_path):
         torch.tensor(np.array([features[each].features.mean(0) for each in sorted(features.rows)]))
     )
     assert (means[:8] @ means[8:].T).argmax(dim=1).tolist() == list(range(8))  # each mirror image finds its photo
+
+
+def test_extracting_again_loses_no_row(resnet, tmp_path):
+    def stored():
+        with h5py.File(out) as file:
+            return file["features"][0]
+
+    out, pictures = tmp_path / "features.h5", {}
+    for name, color in {"train_1": "red", "val_1": "blue", "more_2": "green"}.items():
+        (tmp_path / name).mkdir()
+        Image.new("RGB", (40, 30), color).save(pictures.setdefault(name, tmp_path / name / f"{name}.jpg"))
+    extract(tmp_path / "train_1", out, backbone=resnet)
+    first = stored()
+    with pytest.raises(InputError, match=r"train_1\.jpg.*another picture with that id"):
+        extract(tmp_path / "val_1", out, backbone=resnet)
+    with pytest.raises(InputError, match="--half would round"):
+        extract(tmp_path / "more_2", out, backbone=resnet, half=True)
+    pictures["train_1"].write_bytes(b"broken")
+    assert extract(tmp_path / "train_1", out, backbone=resnet).failed
+    assert extract(tmp_path / "more_2", out, backbone=resnet).stored == 2 and np.array_equal(stored(), first)
+
+    shutil.copy(pictures["val_1"], pictures["train_1"])
+    assert extract(tmp_path / "train_1", out, backbone=resnet).new == 1 and not np.array_equal(stored(), first)

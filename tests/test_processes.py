@@ -2,6 +2,8 @@
 
 import json
 import os
+import shutil
+import signal
 import socket
 import subprocess
 import sys
@@ -9,6 +11,7 @@ import time
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -25,11 +28,16 @@ from visdial_repro.contract.processes import StepRandom, everyone, leave, place,
 from visdial_repro.data.folder import DataFolder
 from visdial_repro.engine import loop, schedule
 from visdial_repro.engine.evaluation import evaluate
+from visdial_repro.engine.hardware import short_of_memory
 from visdial_repro.engine.jobs import prepare
 from visdial_repro.engine.training import train
-from visdial_repro.replication.launchers import Launcher, local_slots
+from visdial_repro.replication import launchers
+from visdial_repro.replication.launchers import Launcher, local_slots, slurm_slots
 from visdial_repro.replication.recipes import get_recipe
 from visdial_repro.replication.study import Study
+from visdial_repro.utc.config import UtcConfig
+from visdial_repro.utc.model import Utc
+from visdial_repro.utc.wordpieces import SPECIAL_TOKENS
 
 TORCHRUN = PROGRAM.with_name("torchrun")
 NO_DROPOUT = ["dropout=0", "lstm_dropout=0"]
@@ -119,20 +127,85 @@ FAKE_SLURM = {  # two nodes of one task each, both on this machine
     "SLURM_NTASKS=2 SLURM_JOB_NUM_NODES=2 SLURM_JOB_NODELIST=localhost,localhost SLURM_NODEID=$n SLURM_PROCID=$n "
     'SLURM_LOCALID=0 "$@" & done; wait',
     "sacct": 'echo "JobID|State|NodeList"',
-    "scancel": "",
+    "scancel": 'touch "$(dirname "$0")/cancelled"',
+    "scontrol": '(sleep 3; SLURM_JOB_ID=$2 bash "$(dirname "$0")/last") >/dev/null 2>&1 &',
 }
 
 
-def test_slurm_jobs_against_a_stand_in_scheduler(tmp_path, monkeypatch):
+@pytest.fixture
+def slurm(tmp_path, monkeypatch):
     (tmp_path / "bin").mkdir()
     for name, script in FAKE_SLURM.items():
         (tmp_path / "bin" / name).write_text(f"#!/bin/bash\n{script}\n")
         (tmp_path / "bin" / name).chmod(0o755)
     monkeypatch.setenv("PATH", f"{tmp_path / 'bin'}{os.pathsep}{os.environ['PATH']}")
+
+
+def test_slurm_jobs_against_a_stand_in_scheduler(slurm, tmp_path):
     shell(documented("docs/paper.md", "--submit slurm") + " --slurm 'account=a; touch x'", tmp_path)
     script, (card,) = (tmp_path / "bin/last").read_text(), tmp_path.glob("runs/mvan-*/config.json")
     assert "--nodes=2" in script and "--gpus-per-node=1" in script and "--account='a; touch x'" in script
     assert json.loads(card.read_text())["provenance"]["processes"] == 2
+
+
+def reaches_its_time_limit_once(folder):
+    restarted = everyone((folder / "signalled").exists())[0]
+    if restarted:
+        return (folder / f"finished{place()[0]}").touch()
+    (folder / "signalled").touch()
+    if place()[0]:
+        os.kill(os.getpid(), signal.SIGUSR2)
+    everyone(0)
+    if not place()[0]:
+        os.kill(os.getpid(), signal.SIGUSR2)
+    everyone(0)
+
+
+def test_a_job_on_several_gpus_goes_on_after_its_time_limit(slurm, tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests"))
+    launcher = Launcher(slurm_slots(2, {"gpus_per_node": "1", "jobs": "1"}), tmp_path / "jobs", slurm=True)
+    try:
+        launcher.submit(partial(reaches_its_time_limit_once, tmp_path)).result(timeout=200)
+    finally:
+        launcher.shutdown()
+    assert len(list(tmp_path.glob("finished?"))) == 2 and not (tmp_path / "bin/cancelled").exists()
+
+
+@pytest.mark.parametrize(("state", "ended"), [("SUSPENDED", False), ("REQUEUE_HOLD", False), ("FAILED", True)])
+def test_a_suspended_job_has_not_ended(state, ended, tmp_path):
+    task = SimpleNamespace(paths=SimpleNamespace(result_pickle=tmp_path / "none"), done=lambda: True, state=state)
+    assert launchers._has_ended(task) == ended
+
+
+def test_gpus_that_cannot_be_used_are_refused(data, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    with pytest.raises(InputError, match=r"has 2 GPUs.*driver"):
+        Study(profile="smoke", data=data)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="helpers are forked")
+def test_a_task_that_slurm_has_bound_to_its_cores_gets_helpers(monkeypatch):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(4)))
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=2**40))
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "8")
+    monkeypatch.setenv("SLURM_CPUS_PER_TASK", "4")
+    assert schedule.count_helpers(torch.device("cuda")) == 3
+
+
+def test_utc_recomputes_activations_only_if_memory_is_short():
+    with torch.device("meta"):
+        model = Utc(UtcConfig(region_classes=0), SPECIAL_TOKENS, 2048)
+    for gigabytes, rounds, expected in ((80, 120, False), (40, 15, False), (40, 120, True)):
+        model.fit_into(gigabytes * 10**9, rounds, "bf16")
+        assert model.network.encoder.text[0].recompute == expected
+
+
+def second_runs_out_of_memory():
+    with short_of_memory("Take less."):
+        if everyone(0) and place()[0]:
+            raise torch.OutOfMemoryError
+        everyone(0)
 
 
 def second_dies():
@@ -149,6 +222,7 @@ def test_a_job_that_loses_a_process_is_one_message_and_a_stopped_one_leaves_noth
     launcher = Launcher(local_slots(2), tmp_path)
     try:
         assert "A job failed" in str(launcher.submit(second_dies).exception(timeout=120))
+        assert "ran out of memory" in str(launcher.submit(second_runs_out_of_memory).exception(timeout=120))
         running = launcher.submit(partial(lingers, tmp_path))
         while len(list(tmp_path.glob("pid*"))) < 2 and not running.done():
             time.sleep(0.1)

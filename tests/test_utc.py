@@ -198,7 +198,7 @@ def test_odd_and_endless_text_is_scored():
     split, model = train_split(), fresh(gen_score="mean")
     answers = ["", "[SEP] 猫", *(f"{text} " * 300 for text in split.dialogs.answers[2:])]
     captions = ["", "red " * 999, *split.dialogs.captions[2:]]
-    odd = replace(split, dialogs=replace(split.dialogs, answers=answers, captions=captions, fingerprint="odd"))
+    odd = replace(split, dialogs=replace(split.dialogs, answers=answers, captions=captions))
     for head in model.heads:
         assert next(model.scores(odd, [np.array([0, 19])], head)).isfinite().all()
 

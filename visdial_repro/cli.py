@@ -150,12 +150,14 @@ def _print_metrics(metrics: "RoundMetrics") -> None:
     means, bounds = metrics.means(), intervals(metrics)
     rounds, dialogs, graded = len(metrics.values), len(set(metrics.image_ids)), (metrics["ndcg"] >= 0).sum()
     print(f"Valid ranks for {rounds:,} rounds of {dialogs:,} dialogs; {graded:,} rounds have dense labels")
-    if not any(bounds.values()):
+    if all(mean is None for mean in means.values()):
         print("This split's labels are hidden: upload the rank file to EvalAI for its metrics.")
         return
     for name, label in METRICS.items():
         if interval := bounds[name]:
             print(f"{label:5}{means[name]:6.2f}  (95% interval {interval[0]:.2f} to {interval[1]:.2f})")
+        elif means[name] is not None:
+            print(f"{label:5}{means[name]:6.2f}  (no interval: only one dialog has labels)")
         else:
             print(f"{label:5}     -  (no labels)")
 
@@ -273,7 +275,7 @@ def extract_command(
     )
     if done.failed:
         raise InputError(
-            "\n".join([f"{len(done.failed):,} of the pictures failed and are left out.", *done.failed.values()])
+            "\n".join([f"{len(done.failed):,} of the pictures failed, and got no new features.", *done.failed.values()])
         )
 
 # %% ../nbs/cli.ipynb #4a868895

@@ -7,6 +7,7 @@ __all__ = ['digest', 'file_fingerprint', 'save_array', 'cached']
 
 # %% ../../nbs/base/05_cache.ipynb #aea3f0c9
 import hashlib
+import re
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -41,7 +42,8 @@ def file_fingerprint(path: Path) -> str:
     stamp = digest(ascii(path.resolve()), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
     note = load_settings().cache / "hashes" / stamp
     with suppress(OSError):
-        return note.read_text()
+        if re.fullmatch(b"[0-9a-f]{16}", remembered := note.read_bytes()):  # a full disk may have emptied it
+            return remembered.decode()
     if stat.st_size > 2**30:
         say(f"Hashing {path.name} ({stat.st_size / 1e9:.0f} GB); this happens once.")
     settled = time.time() - stat.st_ctime > 2

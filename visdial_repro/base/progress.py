@@ -39,10 +39,10 @@ def _silent() -> bool:
     return _quiet or os.environ.get("RANK", "0") != "0"
 
 
-def say(message: str) -> None:
-    """Print a line on standard output without breaking a progress bar."""
+def say(message: str, *, aside: bool = False) -> None:
+    """Print a line without breaking a progress bar. An `aside` goes to standard error, so output stays parseable."""
     if not _silent():
-        tqdm.write(message)
+        tqdm.write(message, sys.stderr if aside else None)
         sys.stdout.flush()
 
 # %% ../../nbs/base/02_progress.ipynb #e37e68bf

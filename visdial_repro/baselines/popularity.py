@@ -61,5 +61,6 @@ class Popularity(DialogModel[NoSettings]):
         return {"disc": batch_mean(F.cross_entropy(self._score(batch[0]), batch[1], reduction="none"))}
 
     def scores(self, split: Split, batches: Sequence[Ints], head: str) -> Iterator[Tensor]:
+        self.check_head(head)
         build, rng = self.batcher(split), np.random.default_rng(0)
         return (self._score(build(rounds, rng)[0].to(self.device)) for rounds in batches)

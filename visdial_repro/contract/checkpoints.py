@@ -9,21 +9,30 @@ __all__ = ['read_torch_file', 'read_state']
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from safetensors.torch import load_file
 from torch import Tensor
 
 from ..base.errors import InputError
+from ..base.files import first_bytes
 
 # %% ../../nbs/contract/03_checkpoints.ipynb #cae6e5b2
+_NUMPY_NUMBERS: list[Any] = [  # an optimiser's state may hold some
+    *((np.float64(0).__reduce__()[0], f"numpy.{core}.multiarray.scalar") for core in ("core", "_core")),
+    np.dtype,
+    *(type(np.dtype(kind)) for kind in ("float64", "float32", "float16", "int64", "int32", "bool")),
+]
+
+
 def read_torch_file(path: Path) -> Any:
     """Read a file written by `torch.save`, or a `.safetensors` file, without running code from it."""
+    first_bytes(path)  # says so if it is absent, or a Git LFS pointer
     try:
-        return (
-            load_file(path)
-            if path.suffix == ".safetensors"
-            else torch.load(path, map_location="cpu", weights_only=True)
-        )
+        if path.suffix == ".safetensors":
+            return load_file(path)
+        with torch.serialization.safe_globals(_NUMPY_NUMBERS):
+            return torch.load(path, map_location="cpu", weights_only=True)
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror or error}.") from error
     except Exception as error:  # a damaged pickle can raise almost anything

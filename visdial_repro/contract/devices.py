@@ -6,7 +6,9 @@
 __all__ = ['free_memory', 'at_once', 'full_precision', 'dropout', 'Dropout']
 
 # %% ../../nbs/contract/04_devices.ipynb #b7273c7a
-from contextlib import AbstractContextManager, nullcontext
+import sys
+from contextlib import AbstractContextManager, nullcontext, suppress
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,6 +18,16 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 # %% ../../nbs/contract/04_devices.ipynb #16c4b336
+def _caps() -> list[int]:
+    """The room that is left under `ulimit -v` and under a container's limit."""
+    rooms, process = [sys.maxsize], psutil.Process()
+    if sys.platform == "linux" and (limit := process.rlimit(psutil.RLIMIT_AS)[0]) >= 0:
+        rooms.append(limit - process.memory_info().vms)
+    with suppress(OSError, ValueError):  # there is none, or it reads "max"
+        rooms.append(int(Path("/sys/fs/cgroup/memory.max").read_text()) - process.memory_info().rss)
+    return rooms
+
+
 def free_memory(device: torch.device) -> int:
     """The bytes that new tensors can still take."""
     if device.type == "cuda":
@@ -24,7 +36,7 @@ def free_memory(device: torch.device) -> int:
             + torch.cuda.memory_reserved(device)
             - torch.cuda.memory_allocated(device)
         )
-    return psutil.virtual_memory().available
+    return min(psutil.virtual_memory().available, *_caps())
 
 
 def at_once(device: torch.device, *, cpu: int, gpu: int, bytes_each: int) -> int:

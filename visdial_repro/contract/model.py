@@ -65,6 +65,11 @@ class DialogModel(nn.Module, ABC, Generic[Config]):
         return {}
 
     @classmethod
+    def missing_inputs(cls, config: Config, data: DataFolder) -> list[str]:
+        """The published inputs that these settings ask for and the folder lacks. `create` would do without them."""
+        return []
+
+    @classmethod
     def input_labels(cls, config: Config, train: Split) -> dict[str, str]:
         """Fingerprints of the labels that training reads besides the true answers, by role."""
         return {}
@@ -107,6 +112,9 @@ class DialogModel(nn.Module, ABC, Generic[Config]):
     def attention(self, split: Split, rounds: Ints, head: str | None = None) -> list[Attention]:
         """Where the model looks in each round, when it answers with `head`."""
         raise InputError(f"{type(self).__name__} does not report its attention.")
+
+    def fit_into(self, memory: int, examples: int, precision: str) -> None:
+        """Get ready to train on `examples` at a time in `memory` bytes of a GPU, without changing the result."""
 
     def probe(self, split: Split) -> dict[str, Tensor]:
         """A few numbers that depend on all of the model's code. By default, those of the first two dialogs."""

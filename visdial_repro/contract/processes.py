@@ -36,7 +36,13 @@ def place() -> tuple[int, int]:
 
 @cache
 def _channel(world: object) -> Any:
-    return distributed.new_group(backend="gloo", timeout=timedelta(days=30))
+    try:
+        return distributed.new_group(backend="gloo", timeout=timedelta(days=30))
+    except RuntimeError as error:
+        raise InputError(
+            "The processes cannot reach each other through gloo, which uses the address of the host's name. On every "
+            f"machine, set GLOO_SOCKET_IFNAME to the network interface that joins them, such as eth0. ({error})"
+        ) from error
 
 
 def everyone(value: _Value) -> list[_Value]:

@@ -6,7 +6,7 @@
 __all__ = ['Count', 'Share', 'Precision', 'NO_EFFECT_ON_WEIGHTS', 'changed', 'parse_settings', 'Recipe']
 
 # %% ../../nbs/contract/02_recipe.ipynb #767eb7a8
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, fields, replace
 from typing import Annotated, Any, Literal, Self, TypeVar, get_type_hints
 
@@ -56,6 +56,8 @@ class Recipe:
     split: str = "train"
     features: str | None = field(default=None, metadata=NO_EFFECT_ON_WEIGHTS)  # a pattern for the files' names
     weights: str | None = field(default=None, metadata=NO_EFFECT_ON_WEIGHTS)  # a model folder to start from
+    any_features: bool = field(default=False, metadata=NO_EFFECT_ON_WEIGHTS)  # allow a change of their kind
+    substitutes: bool = field(default=True, metadata=NO_EFFECT_ON_WEIGHTS)  # for published inputs that are missing
     seed: Annotated[int, msgspec.Meta(ge=0, lt=2**32)] = 0
     epochs: Count = 1
     max_steps: Count | None = None  # replaces `epochs`; the schedule is fitted to it
@@ -75,20 +77,23 @@ class Recipe:
         own = {key: value for key, value in vars(self).items() if key not in ("model", "config", "start")}
         return own | vars(self.config)
 
+    def _deciding_fields(self) -> Iterator[tuple[str, Any, Any]]:
+        """Each key that can change the trained weights, with its value and its default."""
+        for part in (self, self.config):
+            for each in fields(part):
+                idle = each.metadata.items() >= NO_EFFECT_ON_WEIGHTS.items()
+                if idle or (part is self and each.name in ("model", "config", "start")):
+                    continue
+                hidden = part is self and each.name in vars(self.config)  # by a field of the model's with its name
+                yield f"recipe.{each.name}" if hidden else each.name, getattr(part, each.name), each.default
+
     def decisive(self) -> dict[str, Any]:
         """The keys that can change the trained weights, and their values."""
-        idle = [
-            each.name
-            for part in (self, self.config)
-            for each in fields(part)
-            if each.metadata.items() >= NO_EFFECT_ON_WEIGHTS.items()
-        ]
-        return {key: value for key, value in self.settings().items() if key not in idle}
+        return {key: value for key, value, _ in self._deciding_fields()}
 
     def chosen(self) -> dict[str, Any]:
         """Those of them that are not at their default."""
-        defaults = {each.name: each.default for part in (self, self.config) for each in fields(part)}
-        return {key: value for key, value in self.decisive().items() if value != defaults[key]}
+        return {key: value for key, value, default in self._deciding_fields() if value != default}
 
     def scoring(self, head: str) -> dict[str, Any]:
         """The keys that change only how `head` scores: those whose metadata names it."""

@@ -7,14 +7,18 @@ __all__ = ['OFFICIAL_SIZES', 'Split', 'only_one', 'DataFolder']
 
 # %% ../../nbs/data/10_folder.ipynb #53295142
 import re
+import zipfile
 from collections.abc import Callable
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from fnmatch import fnmatch
+from functools import cache
 from pathlib import Path
 
 from ..base.cache import digest, file_fingerprint
 from ..base.errors import InputError, check_name
-from ..base.files import plain_name
+from ..base.files import plain_name, read_text, zip_members
+from ..base.progress import say
 from .dialogs import Dialogs, read_dialogs
 from .features import Features
 from .labels import Labels, read_labels
@@ -53,7 +57,42 @@ def only_one(paths: list[Path], what: str, fingerprint: Callable[[Path], str] = 
         raise InputError(f"{names} hold different {what}. Move all but one out of {paths[0].parent}.")
     return paths[0] if paths else None
 
+# %% ../../nbs/data/10_folder.ipynb #7c9d8ed9
+def _is_cut(part: Dialogs, whole: Dialogs) -> bool:
+    captions = dict(zip(whole.image_ids.tolist(), whole.captions, strict=True))
+    own = zip(part.image_ids.tolist(), part.captions, strict=True)
+    return len(part) < len(whole) and all(captions.get(image) == caption for image, caption in own)
+
+
+@cache  # once is enough
+def _say_which(taken: Path, cuts: tuple[Path, ...]) -> None:
+    say(f"Taking {taken.name}, of which {' and '.join(path.name for path in cuts)} holds only some dialogs", aside=True)
+
+
+def _without_cuts(paths: list[Path]) -> list[Path]:
+    if len(paths) < 2:
+        return paths
+    whole = max(paths, key=lambda path: len(read_dialogs(path)))
+    if cuts := tuple(path for path in paths if _is_cut(read_dialogs(path), read_dialogs(whole))):
+        _say_which(whole, cuts)
+    return [path for path in paths if path not in cuts]
+
+# %% ../../nbs/data/10_folder.ipynb #1636b096
+def _names(path: Path) -> list[str]:
+    with suppress(zipfile.BadZipFile, OSError):
+        if plain_name(path).endswith(".zip"):
+            with zipfile.ZipFile(path) as archive:
+                if len(members := zip_members(archive)) == 1:
+                    return [plain_name(path), plain_name(Path(members[0].filename))]
+    return [plain_name(path)]
+
 # %% ../../nbs/data/10_folder.ipynb #fda1bb55
+_SUBFOLDERS = (  # those of MVAN's README, and a few plain names
+    *("v1.0", "v0.9", "visdial_1.0_img", "visdial_0.9_img", "word_embeddings", "word_embeddings/glove"),
+    *("visdial", "features", "glove"),
+)
+
+
 class DataFolder:
     """A folder of VisDial-format files."""
 
@@ -63,10 +102,18 @@ class DataFolder:
             raise InputError(f"There is no data folder at {self.path}.")
         self.name = self.path.name
 
+    def _entries(self) -> list[Path]:
+        """What is visible at the top level and in the usual subfolders."""
+        inner = (self.path / name for name in _SUBFOLDERS)
+        folders = [self.path, *(each for each in inner if each.is_dir() and not is_features(each))]
+        return sorted(path for folder in folders for path in folder.iterdir() if path.name[0] != ".")
+
     def files(self, *patterns: str) -> list[Path]:
-        """The visible top-level files that match any pattern, in either case."""
-        paths = sorted(path for path in self.path.iterdir() if path.is_file() and path.name[0] != ".")
-        return [path for path in paths if any(fnmatch(plain_name(path), each.lower()) for each in patterns)]
+        """The files that match any pattern, in either case."""
+        paths = [path for path in self._entries() if path.is_file()]
+        return [
+            path for path in paths if any(fnmatch(name, each.lower()) for name in _names(path) for each in patterns)
+        ]
 
     def named(self, name: str) -> list[Path]:
         """The files that a user means by `name`: a file's name, its full path, or a pattern."""
@@ -77,21 +124,15 @@ class DataFolder:
         """The feature files, or those of them that a user means by `name`."""
         if name and (path := self.path / Path(name).expanduser()).exists():
             return [path]
-        paths = sorted(
-            path
-            for path in self.path.iterdir()
-            if path.name[0] != "." and fnmatch(plain_name(path), (name or "*").lower())
-        )
+        paths = [path for path in self._entries() if fnmatch(plain_name(path), (name or "*").lower())]
         return [path for path in paths if is_features(path) or (name and path.is_file())]
 
     def about(self) -> str:
-        return " ".join(
-            word for path in self.files("about.txt") for word in path.read_text("utf-8-sig", "replace").split()
-        )
+        return " ".join(word for path in self.files("about.txt") for word in read_text(path).split())
 
     def dialogs(self, split: str) -> Dialogs:
         check_name(split, OFFICIAL_SIZES, "split")
-        paths = [path for path in self.files("*") if split_in(path) == split]
+        paths = _without_cuts([path for path in self.files("*") if split_in(path) == split])
         if path := only_one(paths, f"{split} dialogs", lambda path: read_dialogs(path).fingerprint):
             return read_dialogs(path)
         name = "visdial_" + (split.replace("v0.9-", "0.9_") if "-" in split else f"1.0_{split}")
@@ -105,7 +146,7 @@ class DataFolder:
         paths = paths or [
             path for path, splits in named.items() if not splits and len(read_labels(dialogs, path).graded)
         ]
-        dense = only_one(paths, "dense labels", lambda path: digest(*vars(read_labels(dialogs, path)).values()))
+        dense = only_one(paths, "dense labels", lambda path: read_labels(dialogs, path).fingerprint())
         labels = read_labels(dialogs, dense)
         if dense and not len(labels.graded) and split != "train":  # only a sample of train is ever labelled
             raise InputError(f"{dense} labels none of the {split} images. Does it belong to other dialogs?")
@@ -117,7 +158,13 @@ class DataFolder:
         if not (paths := self.feature_files(features)):
             raise InputError(f"The data folder '{self.name}' has no feature file ({features or 'HDF5, LMDB or TSV'}).")
         chosen = choose_features(paths, set(dialogs.image_ids.tolist()), name, prefer)
-        return Split(name, dialogs, self.labels(name, dialogs), chosen)
+        try:
+            labels = self.labels(name, dialogs)
+        except InputError as error:
+            if not name.endswith("train"):
+                raise
+            labels = replace(read_labels(dialogs), fault=str(error))  # only dense fine-tuning needs them
+        return Split(name, dialogs, labels, chosen)
 
     def picture(self, image_id: int) -> Path | None:
         """A picture in any subfolder, under its COCO or VisDial name. Only figures need one."""

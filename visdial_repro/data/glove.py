@@ -7,6 +7,7 @@ __all__ = ['read_glove']
 
 # %% ../../nbs/data/15_glove.ipynb #a85c77e3
 import io
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -25,6 +26,8 @@ def _vectors(path: Path, wanted: set[str], width: int) -> dict[str, Floats]:
     with open_download(path, f"*.{width}d.txt") as file:
         for number, line in enumerate(io.TextIOWrapper(file, "utf-8-sig", "replace"), 1):
             if not (line := line.rstrip()):
+                continue
+            if number == 1 and re.fullmatch(rf"\d+ {width}", line):  # word2vec and fastText begin with the sizes
                 continue
             word, _, numbers = line.partition(" ")
             try:

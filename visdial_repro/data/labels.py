@@ -13,6 +13,7 @@ from typing import Annotated
 import msgspec
 import numpy as np
 
+from ..base.cache import digest
 from ..base.errors import InputError
 from ..base.files import read_json
 from .dialogs import Dialogs, ImageId, Index
@@ -37,6 +38,28 @@ class Labels:
     target: Ints  # (rounds,): the true answer's place among the options, or -1
     graded: Ints  # (graded rounds,): the rounds that have dense labels, ascending
     relevance: Floats  # (graded rounds, options)
+    fault: str | None = None  # why the dense labels could not be read, on a split that may not need them
+
+    def fingerprint(self) -> str:
+        return digest(self.target, self.graded, self.relevance)
+
+# %% ../../nbs/data/03_labels.ipynb #f39459ce
+def _check_rounds(labels: Labels, dialogs: Dialogs, dense: Path) -> None:
+    def hits(shift: int) -> list[bool]:
+        """For each labelled round, whether the true answer of the round `shift` further on is relevant."""
+        rounds = (labels.graded + shift).clip(0, len(labels.target) - 1)
+        known = (rounds == labels.graded + shift) & (dialogs.dialog[rounds] == dialogs.dialog[labels.graded])
+        known &= labels.target[rounds] >= 0
+        return (labels.relevance[known, labels.target[rounds[known]]] > 0).tolist()
+
+    if len(stated := hits(0)) < 6 or np.mean(stated) > 0.4:
+        return
+    for shift, which in {1: "next", -1: "previous"}.items():
+        if len(other := hits(shift)) >= 6 and np.mean(other) > 0.7:
+            raise InputError(
+                f"{dense} seems to be off by a round: the true answer is relevant in {sum(stated)} of {len(stated)} "
+                f"labelled rounds, and that of the {which} round in {sum(other)} of {len(other)}. Rounds count from 1."
+            )
 
 # %% ../../nbs/data/03_labels.ipynb #29fb5f74
 def read_labels(dialogs: Dialogs, dense: Path | None = None) -> Labels:
@@ -48,7 +71,8 @@ def read_labels(dialogs: Dialogs, dense: Path | None = None) -> Labels:
         if (dialog := place.get(record.image_id)) is None:
             continue
         where = f"{dense}: image {record.image_id}, round {record.round_id}"
-        round_ = int(dialogs.starts[dialog]) + record.round_id - 1
+        first = int(dialogs.starts[dialog])
+        round_ = first + record.round_id - int(dialogs.original_round_ids[first])
         if not dialogs.starts[dialog] <= round_ < dialogs.starts[dialog + 1]:
             raise InputError(f"{where} is not in the dialogs (rounds count from 1).")
         values, count = record.gt_relevance or record.relevance or [], dialogs.option_counts[round_]
@@ -57,8 +81,15 @@ def read_labels(dialogs: Dialogs, dense: Path | None = None) -> Labels:
         values = values + [0.0] * (width - len(values))
         if grades.setdefault(round_, values) != values:
             raise InputError(f"{where} is labelled twice, differently.")
-        if record.gt_index is not None:
+        if record.gt_index is not None and target[round_] < 0:
             target[round_] = record.gt_index
+        elif record.gt_index is not None:
+            said = [dialogs.answers[dialogs.options[round_, place]] for place in (record.gt_index, target[round_])]
+            if said[0] != said[1]:
+                raise InputError(f"{where}: its gt_index is {record.gt_index}, but the dialogs' is {target[round_]}.")
     graded = sorted(grades)
     relevance = np.array([grades[round_] for round_ in graded]).reshape(len(graded), width)
-    return Labels(target, np.array(graded, np.int64), relevance)
+    labels = Labels(target, np.array(graded, np.int64), relevance)
+    if dense:
+        _check_rounds(labels, dialogs, dense)
+    return labels

@@ -16,27 +16,39 @@ from ..base.errors import InputError
 from .features import image_id_in
 
 # %% ../../nbs/data/18_pictures.ipynb #76bfa7b6
+def _formats() -> list[str]:
+    """Those that Pillow reads by itself. For the others it would start Ghostscript, or need a plug-in."""
+    Image.init()
+    return [name for name in Image.OPEN if name not in ("EPS", "WMF", "HDF5", "GRIB", "BUFR", "MPEG", "IPTC")]
+
+
 def open_picture(path: Path) -> Image.Image:
     """A picture in RGB, upright."""
     try:
-        with Image.open(path, formats=["JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF"]) as file:
-            upright = ImageOps.exif_transpose(file)
-            return (upright.point(lambda value: value / 257) if upright.mode == "I;16" else upright).convert("RGB")
+        with Image.open(path, formats=_formats()) as file:
+            picture = ImageOps.exif_transpose(file)
+        if picture.mode == "I;16":
+            picture = picture.point(lambda value: value / 257)
+        if picture.has_transparency_data:
+            picture = Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture.convert("RGBA"))
+        return picture.convert("RGB")
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
         raise InputError(f"Cannot read the picture {path}: {error}.") from error
 
 # %% ../../nbs/data/18_pictures.ipynb #3b04bda4
-_SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff")
+_UNREADABLE = (".heic", ".heif", ".jxl", ".svg", ".eps", ".dng", ".cr2", ".cr3", ".nef", ".arw")  # to be named
 
 
 def find_pictures(folder: Path) -> tuple[dict[int, Path], dict[Path, str]]:
     """The pictures in a folder and its subfolders, by id; and those that cannot be used, with the reason."""
+    readable = _formats()
+    suffixes = (*(suffix for suffix, name in Image.EXTENSION.items() if name in readable), *_UNREADABLE)
     found, failed, seen = dict[int, Path](), {}, set()
     for parent, folders, names in os.walk(folder, followlinks=True):
         seen.add(Path(parent).resolve())
         folders[:] = sorted(name for name in folders if name[0] != "." and Path(parent, name).resolve() not in seen)
         for path in (
-            Path(parent, name) for name in sorted(names) if name[0] != "." and name.lower().endswith(_SUFFIXES)
+            Path(parent, name) for name in sorted(names) if name[0] != "." and name.lower().endswith(suffixes)
         ):
             try:
                 image = image_id_in(path.stem)

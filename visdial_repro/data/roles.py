@@ -21,8 +21,8 @@ from .tsv_features import tsv_members
 
 # %% ../../nbs/data/09_roles.ipynb #486002e0
 class _Header(msgspec.Struct):
-    split: str
     data: msgspec.Raw
+    split: str | None = None
     version: str | float = "1.0"
 
 
@@ -39,26 +39,29 @@ def split_in(path: Path) -> str | None:
     def header() -> dict[str, str]:
         with suppress(InputError):
             found = read_json(path, _Header, "dialogs")
-            return {"name": f"visdial_{found.version}_{found.split}"}
+            return {"name": f"visdial_{found.version}_{found.split}" if found.split else "unnamed"}
         return {"name": ""}
 
     pattern = r"visdial_(1\.0|0\.9)_(train|val|test)"
     match = re.fullmatch(pattern + r"[\W\d]*\.(json|zip)", plain_name(path))  # a browser may have added " (1)"
     if not match and _json_start(path).startswith(b"{"):
-        match = re.match(pattern, cached(f"header-1-{file_fingerprint(path)}", header)["name"])
+        name = cached(f"header-2-{file_fingerprint(path)}", header)["name"]
+        match = re.match(pattern, plain_name(path) if name == "unnamed" else name)
     return match and ("v0.9-" if match[1] == "0.9" else "") + match[2]
 
 # %% ../../nbs/data/09_roles.ipynb #09bf8001
 def is_dense(path: Path) -> bool:
     """Whether a file holds dense labels."""
-    named = re.fullmatch(r".*dense.*\.(json|zip)", plain_name(path))
-    return not split_in(path) and bool(named or re.match(rb'(?s)\[\s*\{.*"(gt_)?relevance"', _json_start(path)))
+    start = _json_start(path)
+    something_else = re.match(rb'\{|\[\s*[\d"\[]', start)  # such as a table of indices with "dense" in its name
+    named = re.fullmatch(r".*dense.*\.(json|zip)", plain_name(path)) and not something_else
+    return not split_in(path) and bool(named or re.match(rb'(?s)\[\s*\{.*"(gt_)?relevance"', start))
 
 
 def is_features(path: Path) -> bool:
-    """Whether a file holds region features. An LMDB folder counts as a file."""
+    """Whether a file holds region features. An LMDB's folder counts as a file, and so does one of `.npz` files."""
     if path.is_dir():
-        return (path / "data.mdb").is_file()
+        return (path / "data.mdb").is_file() or any(path.glob("[!.]*[0-9].npz"))
     head = b""
     with suppress(InputError):
         head = first_bytes(path)

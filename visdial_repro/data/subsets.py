@@ -12,14 +12,14 @@ from pathlib import Path
 import numpy as np
 
 from ..base.errors import InputError
-from ..base.files import plain_name
+from ..base.files import plain_name, read_text
 from .folder import DataFolder
 from .ragged import Ints
 
 # %% ../../nbs/data/19_subsets.ipynb #b61efaee
 def read_image_ids(path: Path) -> Ints:
     """The distinct ids in a UTF-8 file that has one on each line."""
-    lines = [line.strip() for line in path.read_text("utf-8-sig", "replace").splitlines()]
+    lines = [line.strip() for line in read_text(path).splitlines()]
     for number, line in enumerate(lines, 1):
         if line and not re.fullmatch("[0-9]{1,18}", line):
             raise InputError(
@@ -33,6 +33,6 @@ def read_image_ids(path: Path) -> Ints:
 def subset_files(data: DataFolder) -> dict[str, Path]:
     """A folder's lists, by the name that tables give them."""
     return {
-        "VisDialConv" if plain_name(path) == "crowdsourced_image_ids.txt" else path.stem: path
+        "VisDialConv" if plain_name(path).startswith("crowdsourced_image_ids.") else path.stem: path
         for path in data.files("*image_ids*.txt")
     }

@@ -13,11 +13,10 @@ from typing import Any
 
 import h5py
 import numpy as np
-from filelock import FileLock
 
 from ..base.cache import digest
 from ..base.errors import InputError
-from ..base.files import atomic, write_bytes, write_json
+from ..base.files import atomic, holding, write_bytes, write_json
 from ..base.progress import say
 from ..base.settings import load_settings
 from .folder import DataFolder
@@ -115,8 +114,7 @@ def toy_world(folder: Path, world: World) -> DataFolder:
     scene, talk = _imagine(0, world.seed)
     sample = detect(scene, np.random.default_rng(0)).features.round(3)
     expected, stamp, lock = digest(world, scene, talk, sample), folder / ".stamp", folder / ".toy_world"
-    folder.mkdir(parents=True, exist_ok=True)
-    with FileLock(lock):
+    with holding(lock, waiting=f"Waiting for another process that is opening {folder}"):
         if not stamp.exists() and any(path.name[0] != "." for path in folder.iterdir()):
             raise InputError(f"{folder} holds other files, so the toy world will not be written there.")
         if not stamp.exists() or stamp.read_text() != expected:

@@ -17,8 +17,7 @@ from ..base.errors import InputError
 from ..base.files import atomic, reading_download
 from ..base.progress import say
 from ..base.settings import load_settings
-from .features import Features, Regions, image_id_in
-from .lmdb_features import regions_from_record
+from .features import Features, Regions, image_id_in, regions_from_record
 
 # %% ../../nbs/data/07_tsv_features.ipynb #dbe088e0
 _BOTTOM_UP = ("image_id", "image_w", "image_h", "num_boxes", "boxes", "features")

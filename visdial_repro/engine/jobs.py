@@ -21,7 +21,7 @@ from ..contract.model import DialogModel
 from ..contract.recipe import Recipe
 from ..data.features import Features
 from ..data.folder import DataFolder, Split
-from ..data.layouts import same_detector
+from ..data.layouts import check_same_kind
 from visdial_repro.engine.model_folder import (
     class_name,
     dialog_hashes,
@@ -81,7 +81,7 @@ class Job:
         """The dialogs that the model will have seen, those of its starting weights included."""
         before = [read_trained_on(Path(self.recipe.weights))] if self.recipe.weights else []
         return np.concatenate(
-            [dialog_hashes(self.split.dialogs), *before, *([self.start.trained_on()] if self.start else [])]
+            [dialog_hashes(self.split).ravel(), *before, *([self.start.trained_on()] if self.start else [])]
         )
 
 
@@ -95,13 +95,10 @@ def check_split(model: type[DialogModel[Any]], config: Any, channels: int, split
         raise InputError(f"The model reads features of {channels} channels, but those in {name} have {found}.")
 
 
-def check_kind(folder: Path, features: Features) -> None:
+def check_kind(folder: Path, features: Features, *, unless: str = "--any-features") -> None:
     """Refuse features of another kind than a stored model was trained on, if that is known."""
-    if not same_detector(kind := read_card(folder).provenance.get("feature_kind", features.kind), features.kind):
-        raise InputError(
-            f"The model in {folder} was trained on features of the kind '{kind}', but {features.path.name} gives "
-            f"'{features.kind}', which would mean nothing to it. Pass --any-features if they are in fact the same."
-        )
+    kind = read_card(folder).provenance.get("feature_kind", features.kind)
+    check_same_kind(kind, features, f"The model in {folder} was trained on", unless=unless)
 
 # %% ../../nbs/engine/04_jobs.ipynb #1f74c1fe
 def run_name(job: Job) -> str:
@@ -121,8 +118,16 @@ def prepare(recipe: Recipe, data: DataFolder) -> Job:
     if recipe.weights and card:
         if model_class(card.model, Path(recipe.weights)).config_type is not recipe.model.config_type:
             raise InputError(f"The starting weights in {recipe.weights} are of another model, {card.model}.")
+        if not recipe.any_features:
+            check_kind(Path(recipe.weights), split.features, unless="--set any_features=true")
         files = {"starting weights": Path(recipe.weights) / "model.safetensors"}
     else:
+        if not recipe.substitutes and (missing := recipe.model.missing_inputs(recipe.config, data)):
+            raise InputError(
+                f"The data folder '{data.name}' lacks {' and '.join(missing)}, which the paper starts from; see "
+                "`data status`. To train without, as a departure from the paper, pass --set substitutes=true."
+            )
+        files = recipe.model.input_files(recipe.config, data)
         files = recipe.model.input_files(recipe.config, data)
     split.features.verify(dialogs.image_ids)
     inputs = {"dialogs": dialogs.fingerprint, "features": split.features.fingerprint()}

@@ -8,9 +8,11 @@ __all__ = ['FORMAT_VERSION', 'MODEL_FILES', 'ModelCard', 'class_name', 'dialog_h
 
 # %% ../../nbs/engine/02_model_folder.ipynb #7a000c95
 import importlib
+import re
 import sys
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +29,7 @@ from ..base.errors import InputError
 from ..base.files import read_json, write_bytes, write_json
 from ..contract.model import DialogModel
 from ..contract.recipe import changed
-from ..data.dialogs import Dialogs
+from ..data.folder import Split
 from ..metrics.ranks import text_hashes
 
 # %% ../../nbs/engine/02_model_folder.ipynb #9f0d5494
@@ -51,9 +53,13 @@ def class_name(model: type) -> str:
     return f"{model.__module__}:{model.__name__}"
 
 
-def dialog_hashes(dialogs: Dialogs) -> NDArray[np.uint64]:
-    """A hash of each dialog's image id and caption."""
-    return text_hashes(dialogs.captions, salt=dialogs.image_ids)
+@lru_cache(maxsize=8)
+def dialog_hashes(split: Split) -> NDArray[np.uint64]:
+    """Three hashes of each dialog's image id: with its caption, its caption's letters, and its features."""
+    ids, captions = split.dialogs.image_ids, split.dialogs.captions
+    letters = [re.sub(r"\W", "", caption.casefold()) for caption in captions]
+    by_features = split.features.verify(ids) ^ text_hashes([""], salt=ids)
+    return np.stack([text_hashes(captions, salt=ids), text_hashes(letters, salt=ids), by_features])
 
 
 def save_model(

@@ -19,6 +19,7 @@ from accelerate.utils import send_to_device
 from torch.utils.data import DataLoader, Dataset
 
 from ..base.errors import InputError
+from ..base.progress import say
 from ..contract.model import DialogModel
 from ..contract.processes import StepRandom, place
 from ..contract.recipe import Recipe
@@ -43,7 +44,11 @@ def count_helpers(device: torch.device) -> int:
     if sys.platform != "linux" or not os.path.isdir("/dev/shm"):
         return 0
     sharing = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
-    spare = torch.get_num_threads() // 4 if device.type == "cpu" else len(os.sched_getaffinity(0)) // sharing - 1
+    cores = len(os.sched_getaffinity(0))
+    if per_task := os.environ.get("SLURM_CPUS_PER_TASK", ""):  # SLURM may have bound this task to its share already
+        started_by_srun = "TORCHELASTIC_RUN_ID" not in os.environ
+        cores = min(cores, int(per_task)) * (sharing if started_by_srun else 1)
+    spare = torch.get_num_threads() // 4 if device.type == "cpu" else cores // sharing - 1
     return max(0, min(6, spare, shutil.disk_usage("/dev/shm").free // sharing // 2**28))
 
 # %% ../../nbs/engine/03_schedule.ipynb #26af5f72
@@ -83,6 +88,8 @@ class Steps(Dataset[Any]):
     def batches(self, start: int, device: torch.device) -> Iterator[Any]:
         """The batches from step `start` on, moved to `device`."""
         helpers = count_helpers(device)
+        if device.type == "cuda" and not helpers:
+            say("No process is building batches ahead, so the GPU will wait. Each needs a core and 256 MB of /dev/shm.")
         how: dict[str, Any] = {
             "num_workers": helpers,
             "multiprocessing_context": "fork" if helpers else None,

@@ -12,7 +12,7 @@ from .retrieval import METRICS, RoundMetrics
 
 # %% ../../nbs/metrics/03_bootstrap.ipynb #ac12bb4b
 def intervals(metrics: RoundMetrics, *, resamples: int = 2000, seed: int = 0) -> dict[str, tuple[float, float] | None]:
-    """The 95% bootstrap interval of each metric, or None if it has no labels."""
+    """The 95% bootstrap interval of each metric, or None unless two dialogs have labels for it."""
     images, dialog = np.unique(metrics.image_ids, return_inverse=True)
     known = ~np.isnan(metrics.values)
     if not known.any():
@@ -27,8 +27,9 @@ def intervals(metrics: RoundMetrics, *, resamples: int = 2000, seed: int = 0) ->
         draws.append(np.bincount(drawn.ravel(), minlength=drawn.size).reshape(drawn.shape) @ flat)
     sums, counts = np.split(np.concatenate(draws).T, 2)  # each (metrics, resamples)
     bounds: dict[str, tuple[float, float] | None] = dict.fromkeys(METRICS)
-    for name, total, count in zip(METRICS, sums, counts, strict=True):
-        if count.any():
+    labelled = (totals[:, 1] > 0).sum(axis=0)  # dialogs, for each metric
+    for name, total, count, dialogs in zip(METRICS, sums, counts, labelled, strict=True):
+        if dialogs > 1:
             low, high = np.percentile(total[count > 0] / count[count > 0], [2.5, 97.5])
             bounds[name] = (float(low), float(high))
     return bounds

@@ -32,7 +32,7 @@ def text_hashes(texts: list[str], salt: Ints | None = None) -> NDArray[np.uint64
 def _lots(dialogs: Dialogs) -> NDArray[np.uint64]:
     rounds = dialogs.ranked
     images = dialogs.image_ids[dialogs.dialog[rounds]].astype(np.uint64)
-    places = _mix(_mix(images) + dialogs.round_ids[rounds].astype(np.uint64))
+    places = _mix(_mix(images) + dialogs.original_round_ids[rounds].astype(np.uint64))
     return _mix(text_hashes(dialogs.answers)[dialogs.options[rounds]] ^ places[:, None])
 
 # %% ../../nbs/metrics/01_ranks.ipynb #b1043035

@@ -57,6 +57,7 @@ class Run(Struct, frozen=True):
     seconds: float
     precision: str
     hardware: str
+    stale: str | None = None  # why, if it was used all the same
 
 
 class Data(Struct, frozen=True):
@@ -80,6 +81,7 @@ class Origin(Struct, frozen=True):
     notes: list[str] = []  # on the features and the starting weights
     runs: list[Run] = []
     earlier_runs: list[Run] = []  # which those continue
+    departures: list[str] = []  # inputs that are not the paper's, in a few words each
 
     def conflicts(self, fingerprints: dict[str, str]) -> list[str]:
         """The names under which `fingerprints` has another value."""

@@ -12,13 +12,20 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
+from ..base.errors import InputError
 from ..data.dialogs import Dialogs
 from ..data.labels import Labels
 from ..data.ragged import Floats, Ints
 
 # %% ../../nbs/metrics/02_retrieval.ipynb #e793f0b4
+def _check_ranks(ranks: Ints) -> None:
+    if (np.sort(ranks, axis=1) != np.arange(1, ranks.shape[1] + 1)).any():
+        raise InputError("A round's ranks must be 1, 2, 3, ... in some order. `rank_options` makes them from scores.")
+
+
 def ndcg(*, ranks: Ints, relevance: Floats) -> Floats:
     """NDCG between 0 and 1, or NaN where nothing is relevant. Both inputs are (rounds, options)."""
+    _check_ranks(ranks)
     k = (relevance > 0).sum(axis=1, keepdims=True)
     gained = (relevance * (ranks <= k) / np.log2(ranks + 1)).sum(axis=1)
     best = (-np.sort(-relevance) / np.log2(np.arange(ranks.shape[1]) + 2)).sum(axis=1)
@@ -56,6 +63,7 @@ def from_true_ranks(image_ids: Ints, *, rank: Floats, gain: Floats) -> RoundMetr
 
 def round_metrics(ranks: Ints, dialogs: Dialogs, labels: Labels) -> RoundMetrics:
     """Measure (rounds, options) ranks, one row for each round in `dialogs.ranked`."""
+    _check_ranks(ranks)
     target = labels.target[dialogs.ranked]
     rank = np.where(target >= 0, ranks[np.arange(len(ranks)), target], np.nan)
     graded = np.searchsorted(dialogs.ranked, labels.graded)

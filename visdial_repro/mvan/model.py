@@ -22,7 +22,14 @@ from ..contract.model import Attention, DialogModel
 from ..data.folder import DataFolder, Split, only_one
 from ..data.glove import read_glove
 from ..data.ragged import Ints
-from ..data.words import PAD, SPECIAL_WORDS, build_vocabulary, count_words, read_word_counts
+from visdial_repro.data.words import (
+    PAD,
+    SPECIAL_WORDS,
+    build_vocabulary,
+    count_words,
+    find_word_counts,
+    read_word_counts,
+)
 from .batches import Batch, MvanBatcher
 from .config import MvanConfig
 from .decoders import DiscriminativeDecoder, GenerativeDecoder, greedy_answers, read_answers
@@ -34,11 +41,12 @@ def _input_files(config: MvanConfig, data: DataFolder) -> dict[str, Path]:
     if config.glove == MvanConfig.glove:  # the default takes whatever fits
         unpacked = [path for path in glove if path.name.endswith(f".{config.embedding}d.txt")]
         zips = data.files("glove.6B*.zip") if config.embedding in (50, 100, 200, 300) else []
-        glove = unpacked or zips
+        zipped = data.files(f"glove*.{config.embedding}d.txt")  # a zip goes by the name of its one file
+        glove = unpacked or zips or zipped
     elif config.glove and not glove:
         raise InputError(f"The data folder '{data.name}' has no file that matches glove={config.glove}.")
     found = {
-        "word counts": only_one(data.files("*word_counts*.json"), "word counts"),
+        "word counts": find_word_counts(data),
         "GloVe": only_one(glove, "vectors, and --set glove=NAME chooses among them"),
     }
     return {role: path for role, path in found.items() if path}
@@ -78,6 +86,10 @@ class Mvan(DialogModel[MvanConfig]):
         return _input_files(config, data)
 
     @classmethod
+    def missing_inputs(cls, config: MvanConfig, data: DataFolder) -> list[str]:
+        return ["GloVe (glove.6B.zip)"] if config.glove and "GloVe" not in _input_files(config, data) else []
+
+    @classmethod
     def create(cls, config: MvanConfig, train: Split, files: dict[str, Path]) -> Self:
         counts = read_word_counts(files["word counts"]) if "word counts" in files else count_words(train.dialogs)
         model = cls(config, build_vocabulary(counts, config.min_count), train.features.channels)
@@ -96,6 +108,10 @@ class Mvan(DialogModel[MvanConfig]):
         return losses
 
     def scores(self, split: Split, batches: Sequence[Ints], head: str) -> Iterator[Tensor]:
+        self.check_head(head)
+        return self._scores(split, batches, head)
+
+    def _scores(self, split: Split, batches: Sequence[Ints], head: str) -> Iterator[Tensor]:
         batcher, options = self.batcher(split), split.dialogs.options
         if head != "gen":
             vectors, row_of = read_answers(self.disc, self.embedding, batcher.texts, options[np.concatenate(batches)])

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import loky
+import numpy as np
 import pandas as pd
 import torch
 
@@ -31,7 +32,7 @@ from ..reporting.formats import csv_text, markdown_table, markdown_text
 from ..utc.config import UtcConfig
 from ..utc.model import Utc, fitted
 from ..utc.starting_weights import bert_vocabulary
-from ..utc.wordpieces import build_wordpieces
+from ..utc.wordpieces import WordPieces, build_wordpieces, common_pieces
 
 # %% ../../nbs/replication/21_benchmark.ipynb #877bcd32
 @dataclass(frozen=True)
@@ -57,12 +58,12 @@ JOBS = {
 # %% ../../nbs/replication/21_benchmark.ipynb #014d8ead
 def matmul_rate(device: torch.device, precision: str) -> float:
     """Floating-point operations a second."""
-    size, rates = 2048 if device.type == "cpu" else 8192, []
-    square = torch.randn(size, size, device=device).to(torch.bfloat16 if precision == "bf16" else torch.float32)
-    until = clock(device) + 2  # long enough to meet a quiet moment
-    while (began := clock(device)) < until:
-        square @ square
-        rates.append(2 * size**3 / (clock(device) - began))
+    kind, rates = torch.bfloat16 if precision == "bf16" else torch.float32, []
+    for size in (512, 1024, 2048) if device.type == "cpu" else (4096, 8192):  # the best size depends on the caches
+        square, until = torch.randn(size, size, device=device).to(kind), clock(device) + 0.4
+        while (began := clock(device)) < until:
+            square @ square
+            rates.append(2 * size**3 / (clock(device) - began))
     return max(rates)
 
 # %% ../../nbs/replication/21_benchmark.ipynb #7dfe52a1
@@ -71,6 +72,8 @@ def _fresh_model(recipe: Recipe, data: DataFolder, train: Split) -> DialogModel[
     if not isinstance(config := recipe.config, UtcConfig):
         return recipe.model.create(config, train, recipe.model.input_files(config, data))
     words = bert_vocabulary(config.bert)[0] if config.bert else build_wordpieces(train.dialogs)
+    if config.vocab_size:
+        words = [words[each] for each in common_pieces(train.dialogs, WordPieces(words), config.vocab_size)]
     filler = [f"[filler{number}]" for number in range(len(words), 30_522 * (config.text_width >= 768))]
     return Utc(fitted(config, train), [*words, *filler], train.features.channels)
 
@@ -90,6 +93,7 @@ def measure(name: str, recipe: Recipe, data: DataFolder) -> dict[str, Any]:
     check_split(recipe.model, recipe.config, train.features.channels, train)
     model, amount = _fresh_model(recipe, data, train), job.on_cpu if (slow := device.type == "cpu") else job.on_gpu
     precision, waiting = choose_precision(recipe.precision, model, device), None
+    rate = matmul_rate(device, precision)
     if job.head:
         val = data.split("val", features=recipe.features, prefer=train.features.kind)
         val = typical_rounds(val, amount) if is_utc else val.first(amount // 10)
@@ -105,7 +109,8 @@ def measure(name: str, recipe: Recipe, data: DataFolder) -> dict[str, Any]:
         with short_of_memory("Try --set gradient_checkpointing=true, or a smaller batch_size."):
             (seconds, waiting), memory = time_steps(recipe, model, train, warm=warm, count=amount), _peak_memory(device)
         flops = step_flops(recipe, model, train, range(warm, warm + min(amount, 10)))
-    rate = matmul_rate(device, precision)
+    rate = max(rate, matmul_rate(device, precision))  # the machine may have been busy one of the two times
+    share = flops / seconds / rate
     return {
         "job": name,
         "precision": precision,
@@ -114,7 +119,7 @@ def measure(name: str, recipe: Recipe, data: DataFolder) -> dict[str, Any]:
         "per_second": count / seconds,
         "peak_gb": memory / 1e9,
         "gflops": flops / seconds / 1e9,
-        "matmul_percent": 100 * flops / seconds / rate,
+        "matmul_percent": 100 * share if share <= 1 else np.nan,  # the rate was measured too low
         "waiting_percent": waiting and 100 * waiting / seconds,
         "projected_minutes": whole * seconds / count / 60,
         "hardware": describe(device),
@@ -145,7 +150,9 @@ def benchmark(
                 )
             except loky.BrokenProcessPool as error:
                 raise InputError(f"The process that ran {name} was killed, perhaps for lack of memory.") from error
-        line = "{job}: {seconds:.3g} s for {amount}, {matmul_percent:.0f}% of the matmul rate, {peak_gb:.1f} GB"
+        line = "{job}: {seconds:.3g} s for {amount}, {peak_gb:.1f} GB"
+        if not np.isnan(records[-1]["matmul_percent"]):
+            line += ", {matmul_percent:.0f}% of the matmul rate"
         say(line.format(**records[-1]))
         table, changes = pd.DataFrame(records), "".join(f", {key}={value}" for key, value in study.changes.items())
         about = f"Profile: {study.profile.name}{changes}. Data: {study.data.name}. "

@@ -6,15 +6,19 @@
 __all__ = ['Word', 'Card', 'plain', 'draw_picture', 'draw_cards']
 
 # %% ../../nbs/replication/10_cards.ipynb #8b14ccd8
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cache
 from pathlib import Path
 
 import matplotlib.pyplot as plt
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.font_manager import FontProperties, get_font_names
 from matplotlib.patches import Rectangle
+from matplotlib.textpath import text_to_path
 
 from ..data.features import Regions
 from ..data.pictures import open_picture
@@ -76,16 +80,39 @@ _COLUMNS, _INDENT, _POINTS = 54, 5, 8.5
 _CHARACTER, _LINE = 0.602 * _POINTS / 72, 0.19  # inches
 
 
+@cache
+def _font() -> FontProperties:
+    others = ("Noto Sans CJK JP", "Noto Sans CJK SC", "PingFang SC", "Microsoft YaHei", "Noto Sans Devanagari")
+    installed = set(get_font_names())
+    return FontProperties(family=["DejaVu Sans Mono", *(name for name in others if name in installed)], size=_POINTS)
+
+
+def _width(text: str) -> int:
+    """The columns that a text takes."""
+    if text.isascii():
+        return len(text)
+    points, _, _ = text_to_path.get_text_width_height_descent(text, _font(), ismath=False)
+    return max(len(text), math.ceil(points / 72 / _CHARACTER - 0.1))
+
+
+def _pieces(word: Word) -> list[Word]:
+    """A word, halved until each piece fits a line."""
+    if _width(word.text) <= _COLUMNS - _INDENT or len(word.text) < 2:
+        return [word]
+    middle = len(word.text) // 2
+    return [piece for half in (word.text[:middle], word.text[middle:]) for piece in _pieces(replace(word, text=half))]
+
+
 def _typeset(lines: list[list[Word]]) -> list[tuple[int, int, Word]]:
     """The row and column of each word."""
     placed, row = [], 0
     for line in lines:
         column = 0
-        for word in line:
-            if column > _INDENT and column + len(word.text) > _COLUMNS:
+        for word in (piece for whole in line for piece in _pieces(whole)):
+            if column > _INDENT and column + _width(word.text) > _COLUMNS:
                 row, column = row + 1, _INDENT
             placed.append((row, column, word))
-            column = max(_INDENT, column + len(word.text) + 1)
+            column = max(_INDENT, column + _width(word.text) + 1)
         row += 1
     return placed
 
@@ -93,15 +120,14 @@ def _typeset(lines: list[list[Word]]) -> list[tuple[int, int, Word]]:
 def _draw_text(axes: Axes, card: Card, rows: float) -> None:
     for row, column, word in _typeset(card.lines):
         shade = Rectangle(
-            (column - 0.3, row + 0.05), len(word.text) + 0.6, 0.9, fc=word.color, alpha=0.75 * word.strength
+            (column - 0.3, row + 0.05), _width(word.text) + 0.6, 0.9, fc=word.color, alpha=0.75 * word.strength
         )
         axes.add_patch(shade)
         axes.text(
             column,
             row + 0.55,
             word.text,
-            family="DejaVu Sans Mono",
-            size=_POINTS,
+            fontproperties=_font(),
             va="center",
             parse_math=False,
             clip_on=True,

@@ -8,6 +8,7 @@ __all__ = ['Turn', 'Conversation']
 # %% ../../nbs/replication/20_conversation.ipynb #5fc9085f
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -17,7 +18,7 @@ from matplotlib.figure import Figure
 from ..base.errors import InputError
 from ..base.progress import say
 from ..contract.model import Attention
-from ..data.dialogs import MAX_OPTIONS, MAX_ROUNDS, Dialogs
+from ..data.dialogs import MAX_CHARACTERS, MAX_OPTIONS, MAX_ROUNDS, Dialogs
 from ..data.features import Extraction, Features, Regions, image_id_in
 from ..data.folder import DataFolder, Split
 from ..data.labels import read_labels
@@ -92,15 +93,19 @@ def _as_dialogs(caption: str, turns: Sequence[Turn], question: str, choices: Seq
         captions=[caption],
         questions=[*(turn.question for turn in turns), question],
         answers=[*choices, *(turn.answer for turn in turns)],
-        fingerprint="",
     )
 
 
-def _as_in_visdial(text: str, what: str) -> str:
-    """Lower case and without a closing mark, as the training text is."""
-    if not 0 < len(tidy := " ".join(text.encode(errors="replace").decode().lower().split()).rstrip("?.! ")) <= 10_000:
-        raise InputError(f"{what} must have from 1 to 10,000 characters.")
-    return tidy
+def _as_in_training(text: str, what: str, *, capitals: bool = False, question_marks: bool = False) -> str:
+    """By default as in VisDial: in lower case, and without a closing mark."""
+    tidy = " ".join(text.encode(errors="replace").decode().split())
+    if not 0 < len(bare := tidy.rstrip("?.! ")) <= MAX_CHARACTERS:
+        raise InputError(f"{what} must have from 1 to {MAX_CHARACTERS:,} characters.")
+    if not question_marks:
+        tidy = bare
+    elif what == "A question":
+        tidy = f"{bare}?"
+    return tidy if capitals else tidy.lower()
 
 # %% ../../nbs/replication/20_conversation.ipynb #2bddf930
 class Conversation:
@@ -116,19 +121,15 @@ class Conversation:
         answers: Sequence[str] = (),
         any_features: bool = False,
     ) -> None:
-        folder, self.picture, self.caption = Path(model), Path(picture), _as_in_visdial(caption, "The caption")
-        self.model, self.turns, provenance = (
-            load_model(folder).to(accelerator().device),
-            list[Turn](),
-            read_card(folder).provenance,
-        )
+        folder, self.picture = Path(model), Path(picture)
+        provenance = read_card(folder).provenance
+        self._spell = partial(_as_in_training, **provenance.get("spelling", {}))
+        self.caption, self.turns = self._spell(caption, "The caption"), list[Turn]()
+        self.model = load_model(folder).to(accelerator().device)
         self.head = "gen" if "gen" in self.model.heads and not answers else self.model.heads[0]
         self.speaks = self.head == "gen" and not answers
-        self.choices = (
-            [""]
-            if self.speaks
-            else [_as_in_visdial(each, "An answer") for each in answers] or provenance.get("common_answers", [])
-        )
+        given = sorted(self._spell(each, "An answer") for each in answers)  # so that their order cannot settle a tie
+        self.choices = [""] if self.speaks else given or provenance.get("common_answers", [])
         if not 0 < len(self.choices) <= MAX_OPTIONS:
             raise InputError(
                 f"The model in {folder} can only choose among answers. Give it 1 to {MAX_OPTIONS:,} with --answer."
@@ -146,7 +147,7 @@ class Conversation:
     @torch.no_grad()
     def ask(self, question: str) -> str:
         """The model's answer."""
-        split = self._split(question := _as_in_visdial(question, "A question"), self.choices)
+        split = self._split(question := self._spell(question, "A question"), self.choices)
         rounds = split.dialogs.ranked
         if self.speaks:
             (answer,) = self.model.generate(split, rounds)

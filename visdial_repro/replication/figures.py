@@ -59,7 +59,7 @@ def dialog_figure(data: DataFolder, split: Split, dialog: int) -> Figure:
         raise InputError(f"There is no dialog number {dialog}: the {split.name} split has 0 to {len(dialogs) - 1}.")
     lines = [plain(f"Cap {dialogs.captions[dialog]}")]
     for number, round_ in enumerate(range(dialogs.starts[dialog], dialogs.starts[dialog + 1]), 1):
-        question = f"Q{number} {dialogs.questions[dialogs.question[round_]]}?".split()
+        question = f"Q{number} {dialogs.questions[dialogs.question[round_]].removesuffix('?')}?".split()
         lines.append([Word(word, "gold", bool(_PRONOUN.search(word))) for word in question])
         if dialogs.answer[round_] >= 0:
             lines.append(plain(f"A{number} {dialogs.answers[dialogs.answer[round_]]}"))

@@ -7,20 +7,19 @@ __all__ = ['import_checkpoint']
 
 # %% ../../nbs/replication/02_importing.ipynb #adb3113c
 from pathlib import Path
-from typing import Any
 
 from torch import Tensor
 
 from ..base.cache import file_fingerprint
 from ..base.errors import InputError
-from ..base.files import locked, read_json
+from ..base.files import locked
 from ..base.progress import say
 from ..contract.checkpoints import read_state
 from ..contract.recipe import changed
-from ..data.folder import DataFolder, only_one
-from ..data.words import read_word_counts
+from ..data.folder import DataFolder
+from ..data.words import find_word_counts, read_word_counts
 from ..engine.model_folder import MODEL_FILES, read_card, save_model
-from ..mvan.authors_checkpoint import from_authors
+from ..mvan.authors_checkpoint import from_authors, read_settings
 from ..mvan.model import Mvan
 from ..utc.config import BERT_BASE, UtcConfig
 from ..utc.model import Utc
@@ -28,15 +27,15 @@ from ..utc.starting_weights import from_vilbert, is_vilbert
 
 # %% ../../nbs/replication/02_importing.ipynb #6febca79
 def _mvan(checkpoint: Path, state: dict[str, Tensor], word_counts: Path | None, config: Path | None) -> Mvan:
-    word_counts = word_counts or only_one(DataFolder(checkpoint.parent).files("*word_counts*.json"), "word counts")
+    word_counts = word_counts or find_word_counts(DataFolder(checkpoint.parent))
     if not word_counts:
         raise InputError(
             f"{checkpoint} holds no vocabulary. Pass the word counts that it was trained with: --word-counts FILE."
         )
-    counts, settings = (
-        read_word_counts(word_counts),
-        read_json(config, dict[str, Any], "the authors' settings") if config else {},
-    )
+    if not config and checkpoint.with_name("hparams.json").exists():
+        config = checkpoint.with_name("hparams.json")
+        say(f"Settings from {config}")
+    counts, settings = read_word_counts(word_counts), read_settings(config) if config else {}
     try:
         return from_authors(state, counts, settings)
     except InputError as error:

@@ -40,7 +40,9 @@ def _role(path: Path) -> str:
 
 
 def _size(path: Path) -> str:
-    return size_text(sum(each.stat().st_size for each in ([path] if path.is_file() else path.glob("*.mdb"))) / 1e6)
+    return size_text(
+        sum(each.stat().st_size for each in ([path] if path.is_file() else path.glob("*.[mn][dp][bz]"))) / 1e6
+    )
 
 # %% ../../nbs/replication/18_inventory.ipynb #6ec5ed7f
 class Inventory:
@@ -88,6 +90,9 @@ class Inventory:
         if what == "dense labels":
             return any(is_dense(path) and split in path.name for path in data.files("*"))
         found = self._usable(data, split, what)
+        if found and self.lack(f"{split} dialogs") is None:
+            images = data.dialogs(split).image_ids
+            found[0].verify(images[:: 1 + len(images) // 1000])  # a sample, to stay quick
         if found and split != "train" and self.lack(f"train {what}") is None:
             trained = self._usable(data, "train", what)
             if not any(same_detector(each.kind, other.kind) for each in found for other in trained):

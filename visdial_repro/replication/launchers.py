@@ -8,6 +8,7 @@ __all__ = ['local_slots', 'slurm_slots', 'Launcher']
 # %% ../../nbs/replication/04_launchers.ipynb #83404c95
 import os
 import shlex
+import signal
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
@@ -30,12 +31,19 @@ class _Job(submitit.helpers.Checkpointable):
         self.work = work
 
     def __call__(self) -> InputError | None:
-        if submitit.JobEnvironment().num_tasks > 1:
+        place, stopping = submitit.JobEnvironment(), Event()
+        if place.num_tasks > 1:
             submitit.helpers.TorchDistributedEnvironment().export(set_cuda_visible_devices=False, overwrite=True)
+        if place.global_rank > 0:
+            signal.signal(signal.Signals[f"SIG{place.USR_SIG}"], lambda *_: stopping.set())
         try:
             accelerator()
             self.work()
-        except (InputError, OSError) as error:
+        except Exception as error:
+            if stopping.is_set():
+                raise SystemExit(0) from None  # submitit then writes no result
+            if not isinstance(error, InputError | OSError):
+                raise
             return InputError(str(error))
         return None
 
@@ -84,6 +92,27 @@ def slurm_slots(gpus_per_run: int, settings: Mapping[str, str]) -> list[dict[str
     ] * jobs
 
 # %% ../../nbs/replication/04_launchers.ipynb #919e387e
+_NOT_OVER = ("SUSPENDED", "STOPPED", "CONFIGURING", "RESIZING", "SIGNALING", "STAGE_OUT", "REQUEUE", "RESV_DEL_HOLD")
+
+
+def _has_ended(task: submitit.Job[Any]) -> bool:
+    return task.paths.result_pickle.exists() or (task.done() and not task.state.upper().startswith(_NOT_OVER))
+
+
+def _raise_failure(tasks: list[submitit.Job[InputError | None]]) -> None:
+    crashes = []
+    for task in sorted(tasks, key=lambda task: not task.paths.result_pickle.exists()):
+        try:
+            error = task.result()
+        except RuntimeError as crash:
+            crashes.append(crash)
+            continue
+        if error:
+            raise error
+    if crashes:
+        raise crashes[0]
+
+
 class Launcher:
     """Runs work as submitit jobs, one for each free slot."""
 
@@ -116,10 +145,9 @@ class Launcher:
         waiting = [job.task(number) for number in range(job.num_tasks)]
         try:
             while waiting and not self.stopping.wait(10 if self.slurm else 0.2):
-                for task in [task for task in waiting if task.paths.result_pickle.exists() or task.done()]:
-                    if error := task.result():
-                        raise error
-                    waiting.remove(task)
+                ended = list(filter(_has_ended, waiting))
+                _raise_failure(ended)
+                waiting = [task for task in waiting if task not in ended]
         finally:
             job.paths.submitted_pickle.unlink(missing_ok=True)
             if waiting and self.slurm:

@@ -32,12 +32,14 @@ def _needs(row: Row, recipe: Recipe | None) -> Iterator[tuple[str, bool]]:
     if recipe and row.split == "val":
         yield "val dense labels", False
     if recipe and getattr(recipe.config, "embedding", None) == 300:
-        yield from (("GloVe", False), ("word counts", False))
+        yield from (("GloVe", not recipe.substitutes), ("word counts", False))
     while recipe and is_utc:
         if recipe.config.dense:
             yield "train dense labels", True
         if recipe.config.checkpoint:
-            yield f"{recipe.config.checkpoint} checkpoint", False
+            yield f"{recipe.config.checkpoint} checkpoint", not recipe.substitutes
+            if not recipe.substitutes:
+                break  # the checkpoint takes the place of the earlier trainings
         recipe = recipe.start
 
 
@@ -68,7 +70,7 @@ class Status:
                 ", ".join(need for need in needs if need in self.missing and needs[need] == each)
                 for each in (True, False)
             )
-            lines.append(f"  {name:14}{f'needs {hard}' if hard else 'ready'}{f'; better with {soft}' * bool(soft)}")
+            lines.append(f"  {name:18}{f'needs {hard}' if hard else 'ready'}{f'; better with {soft}' * bool(soft)}")
         if faults := [f"  {need}: {why}" for need, why in self.missing.items() if why]:
             lines += ["", "Faults:", *faults]
         if self.sources:

@@ -20,9 +20,11 @@ import numpy as np
 import visdial_repro
 from ..base.cache import digest, file_fingerprint
 from ..data.folder import OFFICIAL_SIZES, Split
+from ..data.layouts import same_detector
 from ..data.toy_world import is_toy
 from ..engine.jobs import Job, run_name
-from ..engine.model_folder import read_card
+from ..engine.model_folder import read_card, read_trained_on
+from ..engine.staleness import why_stale
 from ..metrics.results import Data, Origin, Run
 from ..mvan.model import Mvan
 from .recipes import table_recipe
@@ -73,7 +75,7 @@ def fingerprints(study: Study, row: Row, *, labels: bool = True) -> dict[str, st
     for each in (job.split, split):
         found[f"kind of {each.name} features for {(family or name).upper()}"] = digest(each.features.kind)
     if labels:
-        found[f"{split.name} labels"] = digest(*vars(split.labels).values())
+        found[f"{split.name} labels"] = split.labels.fingerprint()
     return found
 
 # %% ../../nbs/replication/07_provenance.ipynb #9bae9e3e
@@ -111,6 +113,18 @@ def _notes(job: Job) -> Iterator[str]:
         if role in job.files:
             yield f"MVAN's {role}: {job.files[role].name}."
     yield from _starting_points(job)
+    if any("starting weights" in each.files and not each.recipe.weights for each in _chain(job)):
+        yield "What a downloaded checkpoint was trained on is unknown, so it could not be checked for val dialogs."
+    elif any(not len(read_trained_on(Path(each.recipe.weights))) for each in _chain(job) if each.recipe.weights):
+        yield "What the starting weights were trained on is unknown, so they could not be checked for val dialogs."
+
+
+def _departures(job: Job) -> Iterator[str]:
+    for each in _chain(job):
+        if not each.recipe.weights:
+            yield from (f"without {name}" for name in each.recipe.model.missing_inputs(each.recipe.config, each.data))
+    if not same_detector(kind := job.split.features.kind, "adaptive"):
+        yield f"{kind} features in place of the bottom-up detector's"
 
 # %% ../../nbs/replication/07_provenance.ipynb #911eff53
 def commit() -> str:
@@ -136,6 +150,11 @@ def software() -> str:
     return ", ".join([own, f"Python {platform.python_version()}", *packages])
 
 # %% ../../nbs/replication/07_provenance.ipynb #4ac2673d
+@lru_cache(maxsize=256)
+def _why_stale(job: Job, folder: Path, weights: str) -> str | None:
+    return why_stale(job, folder)
+
+
 def _run(study: Study, job: Job, recipe: str) -> Run:
     folder = study.store.path / run_name(job)
     made = read_card(folder).provenance
@@ -143,9 +162,9 @@ def _run(study: Study, job: Job, recipe: str) -> Run:
     if made.get("processes", 1) > 1:
         hardware += f", in {made['processes']} processes"
     weights = file_fingerprint(folder / "model.safetensors")
-    return Run(
-        folder.name, recipe, job.recipe.seed, weights, made["steps"], made["seconds"], made["precision"], hardware
-    )
+    stale = _why_stale(job, folder, weights) if study.store.stale == "reuse" else None
+    training = made["steps"], made["seconds"], made["precision"]
+    return Run(folder.name, recipe, job.recipe.seed, weights, *training, hardware, stale)
 
 
 def _data(study: Study, splits: Sequence[Split]) -> Data:
@@ -169,6 +188,7 @@ def origin_of(study: Study, rows: Sequence[Row], shared: dict[str, str]) -> Orig
         model=first.recipe.model.__name__,
         changes=[f"{key}={value}" for key, value in changes.items()],
         notes=list(dict.fromkeys(note for _, job in jobs for note in _notes(job))),
+        departures=list(dict.fromkeys(_departures(first))),
         runs=[_run(study, job, recipe) for recipe, job in jobs],
         earlier_runs=[
             _run(study, job, label)

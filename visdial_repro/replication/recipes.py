@@ -54,7 +54,9 @@ _MVAN = {
     "smoke": _mvan(8, max_steps=4, batch_size=4),
     "toy": _mvan(32, hidden=64, layers=1, epochs=2, batch_size=8, learning_rate=3e-3, schedule="stepped"),
     "small": _mvan(64, epochs=3, batch_size=32, learning_rate=3e-3),
-    "paper": Recipe(Mvan, MvanConfig(), epochs=7, batch_size=32, learning_rate=1e-3, schedule="stepped", warmup=2 / 7),
+    "paper": Recipe(
+        Mvan, MvanConfig(), epochs=7, batch_size=32, learning_rate=1e-3, schedule="stepped", warmup=2 / 7
+    ).set(substitutes=False),
 }
 
 # %% ../../nbs/replication/01_recipes.ipynb #b3089bd2
@@ -98,7 +100,7 @@ _UTC = {
     ),
     "paper": Recipe(
         Utc, UtcConfig(temperature=_TEMPERATURE), epochs=20, batch_size=120, learning_rate=2e-4, warmup=0.0487
-    ),
+    ).set(substitutes=False),
 }
 
 # %% ../../nbs/replication/01_recipes.ipynb #4be7a5d4
@@ -201,7 +203,17 @@ def import_user_module(name: str) -> ModuleType:
         raise InputError(f"Cannot import {name}: {error}.") from error
 
 
-_INHERITED = {"seed", "split", "features", "bert", "vocab_size", "max_tokens", "max_regions"}
+_INHERITED = {
+    "seed",
+    "split",
+    "features",
+    "any_features",
+    "substitutes",
+    "bert",
+    "vocab_size",
+    "max_tokens",
+    "max_regions",
+}
 _INHERITED |= {each.name for each in fields(Backbone)}
 
 

@@ -17,12 +17,10 @@ from msgspec import structs
 
 from ..base.cache import digest
 from ..base.errors import InputError, check_name
-from ..base.files import read_json
 from ..contract.processes import on_first
 from ..data.subsets import read_image_ids, subset_files
 from ..metrics.results import Record, Rounds, read_result, write_result
-from ..metrics.retrieval import METRICS
-from ..metrics.submissions import write_submission
+from ..metrics.submissions import read_reply, write_submission
 from .conflicts import drawing_fingerprints, find_conflicts, path_of, row_in_store, wanted_rows
 from .figures import has_pronoun
 from .provenance import fingerprints, origin_of, software
@@ -41,7 +39,7 @@ from visdial_repro.reporting.collection import (
     saved_results,
     write_layout,
 )
-from ..reporting.report import holding, set_aside, write_report
+from ..reporting.report import changing, supersede, write_report
 from ..reporting.sections import Section, make_section, save_figure
 
 # %% ../../nbs/replication/14_recording.ipynb #9fa107e6
@@ -49,7 +47,7 @@ def _rounds(result: Result) -> Rounds:
     dialogs, metrics = result.split.dialogs, result.metrics
     return Rounds(
         image_ids=metrics.image_ids.tolist(),
-        numbers=dialogs.round_ids[dialogs.ranked].tolist(),
+        numbers=dialogs.original_round_ids[dialogs.ranked].tolist(),
         question_types=question_types(dialogs),
         pronouns=has_pronoun(dialogs)[dialogs.ranked].tolist(),
         ranks=[None if np.isnan(rank) else int(rank) for rank in metrics["mean"].tolist()],
@@ -72,10 +70,7 @@ def _submit(study: Study, result: Result) -> str | None:
 def _with_reply(study: Study, record: Record) -> Record:
     if not (record.submission and (reply := study.out / f"{record.submission}.server.json").exists()):
         return record
-    figures = read_json(reply, dict[str, float | None], "the server's figures")
-    for metric in figures:
-        check_name(metric, METRICS, f"metric in {reply}:")
-    return structs.replace(record, server=figures)
+    return structs.replace(record, server=read_reply(reply))
 
 # %% ../../nbs/replication/14_recording.ipynb #536a00af
 def _save(study: Study, row: Row, *, reused: bool = False) -> None:
@@ -113,8 +108,8 @@ def _lay_out(study: Study, layout: Layout) -> None:
 
 def _begin(study: Study, name: str, own: Sequence[Row] | None, outdated: list[Path]) -> None:
     target = TARGETS[name]
-    with holding(study.out):
-        set_aside(study.out, filter(Path.exists, outdated))
+    with changing(study.out):
+        supersede(study.out, filter(Path.exists, outdated))
         if target.kind != "drawn":
             lines = [Line(row.label, row.key, study.obstacle(row)) for row in study.rows(name, own)]
             subsets = _subsets(study) if target.on_subsets else None
@@ -202,7 +197,7 @@ def publish_drawing(study: Study, name: str, figure: Figure, caption: Sequence[s
     """Put a figure that was drawn from a model or from the data into the report."""
     record(study, name)
     origin = origin_of(study, wanted_rows(study, name), drawing_fingerprints(study, name))
-    with holding(study.out):
+    with changing(study.out):
         save_figure(figure, study.out, name)
         drawing = Drawing(list(caption), origin, image_fingerprint(study.out / f"{name}.png"))
         _lay_out(study, Layout(name, TARGETS[name].title, "drawn", drawing=drawing))

@@ -17,6 +17,7 @@ from ..base.errors import InputError
 from ..base.progress import say
 from ..contract.processes import on_first
 from ..data.subsets import read_image_ids, subset_files
+from ..engine.hardware import NotEnoughMemory, accelerator, describe, launched
 from ..engine.jobs import run_name
 from .conflicts import find_conflicts, wanted_rows
 from .estimates import estimate
@@ -106,6 +107,8 @@ def _make(study: Study, todo: dict[str, list[Row]], parameters: dict[str, Any], 
                 if not (study.reuse_results and on_first(partial(is_drawn, study, name))):
                     on_first(partial(kernel.execute, name, parameters, study.out))
             except InputError as error:
+                if isinstance(error, NotEnoughMemory) and launched():
+                    raise
                 outcome.skipped[name] = str(error)
                 say(f"Skipping {name}. {error}")
             else:
@@ -124,6 +127,8 @@ def replicate(targets: Iterable[str] = (), *, dry_run: bool = False, **options: 
         on_first(partial(find_conflicts, study, name, wanted_rows(study, name), ready))
     todo = on_first(lambda: {name: rows_to_compute(study, name) for name in ready})
     _list_runs(study, chain(*todo.values()))
+    if any(todo.values()) and options.get("submit") != "slurm":
+        say(f"Device: {describe(accelerator().device)}")
     if dry_run and (tasks := list(study.tasks(chain(*todo.values())))):
         on_first(lambda: estimate(study, tasks))
     if dry_run or not ready:

@@ -26,9 +26,9 @@ from ..base.settings import load_settings
 from ..contract.processes import on_first
 from ..contract.recipe import parse_settings
 from ..data.folder import Split
-from ..data.layouts import same_detector
+from ..data.layouts import check_same_kind
 from ..engine.evaluation import Evaluation, check_unseen, combine
-from ..engine.hardware import accelerator, launched
+from ..engine.hardware import accelerator, check_gpus, launched
 from ..engine.jobs import Job, check_split, prepare, run_name
 from ..engine.runs import RunStore, scores_path, stored_scores
 from ..metrics.retrieval import RoundMetrics
@@ -79,6 +79,8 @@ def _pool(
             raise InputError("Under torchrun, leave out --gpus-per-run and --submit: every run uses all its processes.")
         accelerator()
         return 0, core_pool
+    if submit != "slurm":
+        check_gpus()
     slots = slurm_slots(gpus_per_run, slurm) if submit == "slurm" else local_slots(gpus_per_run)
     if submit == "slurm" and not shutil.which("sbatch"):
         raise InputError("There is no sbatch command here. Run this on the cluster's login node.")
@@ -179,13 +181,9 @@ class Study:
         trained_with = jobs[0].split.features
         split = self._split(row.split, features=recipe.features, prefer=trained_with.kind)
         check_split(recipe.model, recipe.config, trained_with.channels, split)
-        told = recipe.features and not (split.features.extraction or trained_with.extraction)
-        if not (same_detector(split.features.kind, trained_with.kind) or told):
-            raise InputError(
-                f"Training would use {trained_with.kind} features ({trained_with.path.name}), but {row.split} has only "
-                f"{split.features.kind} ones, likely from another detector. Choose with --set features=PATTERN."
-            )
-        split.features.verify(split.dialogs.image_ids)
+        if not recipe.any_features:
+            who = f"With {trained_with.path.name}, {row.recipe} would be trained on"
+            check_same_kind(trained_with.kind, split.features, who, unless="--set any_features=true")
         check_unseen(jobs[0].trained_on(), split, row.label)
         return jobs, split
 

@@ -33,7 +33,7 @@ def regions_figure(data: DataFolder, columns: Mapping[str, Result], rounds: Ints
         options = [dialogs.answers[each] for each in dialogs.options[round_]]
         asked = [
             f"Caption: {dialogs.captions[dialogs.dialog[round_]]}",
-            f"{dialogs.questions[dialogs.question[round_]]}?",
+            f"{dialogs.questions[dialogs.question[round_]].removesuffix('?')}?",
             f"True: {options[target] if target >= 0 else 'hidden'}",
         ]
         cells = [(dialogs.describe(round_), asked, list[float]())]

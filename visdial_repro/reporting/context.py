@@ -43,7 +43,10 @@ def describe_training(origins: Sequence[Origin]) -> list[str]:
     if not any(origin.runs for origin in origins):
         return []
     settings = distinct(each for origin in origins for each in [origin.profile, *origin.changes])
-    return [f"Profile: {', '.join(settings)}.", *distinct(note for origin in origins for note in origin.notes)]
+    notes = distinct(note for origin in origins for note in origin.notes)
+    runs = [run for origin in origins for run in [*origin.runs, *origin.earlier_runs]]
+    stale = distinct(f"The run {run.name} ({run.recipe}) is stale: {run.stale}." for run in runs if run.stale)
+    return [f"Profile: {', '.join(settings)}.", *notes, *stale]
 
 
 def context(origins: Sequence[Origin]) -> list[str]:

@@ -29,14 +29,19 @@ PAPERS = {
 def opening(origins: Sequence[Origin]) -> str:
     """The papers and the data, in Markdown."""
     papers = f"We retrained {' and '.join(PAPERS.values())}, two models for Visual Dialog, and tested their claims"
-    if not is_visdial(origins):
-        name = markdown_text(data_name(origins))
-        scope = f"**These are not VisDial results:** every verdict is about the data set {name} only"
-        weight = ", and is no evidence for or against either paper" if origins[0].data.toy else ""
-        return f"{papers} on **{name}**. {scope}{weight}."
-    if all(origin.profile == "paper" and not origin.changes for origin in origins):
-        return f"{papers} on **VisDial**, with the published settings."
-    return f"{papers} on **VisDial**, but not with the published settings."
+    departures = distinct(each for origin in origins for each in [*origin.changes, *origin.departures])
+    if origins[0].profile != "paper":
+        settings = "with smaller models than the papers'"
+    elif departures:
+        settings = f"**departing from the papers:** {markdown_text('; '.join(departures))}"
+    else:
+        settings = "with the published settings"
+    if is_visdial(origins):
+        return f"{papers} on **VisDial**, {settings}."
+    name = markdown_text(data_name(origins))
+    scope = f"**These are not VisDial results:** every verdict is about the data set {name} only"
+    weight = ", and is no evidence for or against either paper" if origins[0].data.toy else ""
+    return f"{papers} on **{name}**, {settings}. {scope}{weight}."
 
 # %% ../../nbs/reporting/09_summary.ipynb #9329ad1e
 def _named(lines: pd.DataFrame, most: int = 3) -> str:

@@ -51,6 +51,8 @@ def measured(line: Line, results: list[SavedResult], images: tuple[int, ...] | N
     records = [each.record for each in replies or results]
     origins = [each.origin for each in records]
     row: dict[str, Any] = {"source": "ours", "method": line.label, "data": data_name(origins), "split": line.key.split}
+    if any(run.stale for origin in origins for run in origin.runs):
+        row["method"] += " (stale)"
     row |= _figures(tuple(results), images)
     if replies:
         means = pd.DataFrame([each.server for each in records], columns=list(METRICS), dtype=float).mean(skipna=False)
@@ -89,15 +91,19 @@ def _other_notes(collection: Collection, layout: Layout) -> Iterator[str]:
         yield f"An ensemble has {size} models; the paper's has 10."
     if ungraded := distinct(each.record.key.split for each in results if np.isnan(each.metrics["ndcg"]).all()):
         yield f"No NDCG on {' or '.join(ungraded)}: the data has no dense labels there."
+    for split, metrics in {each.record.key.split: each.metrics for each in results}.items():
+        graded, dialogs = len(set(metrics.image_ids[~np.isnan(metrics["ndcg"])])), len(set(metrics.image_ids))
+        if 0 < graded < dialogs:
+            yield f"NDCG on {split} rests on the {graded:,} of {dialogs:,} dialogs that have dense labels."
     for line in layout.lines:
         for seed, result in collection.seeds(line.key).items():
             name, row = result.record.submission, f"{line.label}, {line.key.split}, seed {seed}"
             if result.record.server:
-                yield f"{row}: the server's figures for {name}.json, as entered by hand."
+                yield f"{row}: the server's figures for {name}.json, as saved by hand."
             elif name:
                 yield (
-                    f"{row}: the labels are hidden. Upload {name}.json to EvalAI, save the server's figures as "
-                    f"{name}.server.json with the keys of metrics.json, and run this target again."
+                    f"{row}: the labels are hidden. Upload {name}.json to EvalAI, save the server's reply as "
+                    f"{name}.server.json, and run this target again."
                 )
     for name, subset in (layout.subsets or {}).items():
         yield f"{name}: {len(subset.image_ids):,} of the {subset.listed:,} dialogs listed in {subset.file} are in val."

@@ -17,14 +17,13 @@ from typing import Any
 from urllib.error import HTTPError
 from urllib.request import Request, urlopen
 
-import h5py
-
 from ..base.cache import digest
 from ..base.errors import InputError
 from ..base.files import first_bytes, read_json
 from ..base.progress import progress, say
 from ..data.dialogs import read_dialogs
 from ..data.features import read_plain_pickle
+from ..data.hdf5_features import open_for_reading
 from .manifest import Address, Source, size_text
 
 # %% ../../nbs/sources/02_download.ipynb #e0c9075e
@@ -37,7 +36,7 @@ def _read_checkpoint(path: Path) -> None:
 _READERS: dict[str, Callable[[Path], Any]] = {
     "dialogs": read_dialogs,
     "json": lambda path: read_json(path, list[dict[str, Any]] | dict[str, int], "labels or word counts"),
-    "hdf5": lambda path: h5py.File(path, "r").close(),
+    "hdf5": lambda path: open_for_reading(path).close(),
     "pickle": lambda path: read_plain_pickle(path.read_bytes(), path),
     "zip": lambda path: zipfile.ZipFile(path).close(),
     "text": first_bytes,

@@ -14,6 +14,7 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import h5py
 import msgspec
@@ -24,58 +25,92 @@ from ..base.errors import InputError
 from ..base.files import atomic, locked, write_bytes
 from ..base.progress import progress, say
 from ..data.features import Extraction, Regions
-from ..data.hdf5_features import open_hdf5
+from ..data.hdf5_features import open_for_reading, open_hdf5
 from ..data.pictures import find_pictures
 from .backbone import Backbone, Prepared
 
 # %% ../../nbs/sources/04_extraction.ipynb #43a4fd9f
-_Places = dict[int, tuple[Path, int, str]]  # image id -> its part, its row there, and its stamp
+class _Row(NamedTuple):
+    """Where a picture's features are stored, and which file they came from."""
+
+    part: Path
+    number: int
+    stamp: str
+    source: str  # a hash of the file's bytes, then its folder's name and its own. Early versions left it out
 
 
 def _stamp(picture: Path) -> str:
     return digest(picture.stat().st_size, picture.stat().st_mtime_ns)
 
 
-def _write_part(folder: Path, how: Extraction, found: dict[tuple[int, str], Regions]) -> None:
+def _source(picture: Path) -> str:
+    name = f"{picture.absolute().parent.name}/{picture.name}"
+    return f"{digest(np.fromfile(picture, np.uint8))} {name!a}"
+
+
+def _write_part(folder: Path, how: Extraction, found: dict[int, Regions], paths: dict[int, Path]) -> None:
     content, regions = io.BytesIO(), list(found.values())
     with h5py.File(content, "w") as file:
         file.attrs["extraction"] = msgspec.json.encode(how).decode()
-        file["image_id"], file["stamp"] = [image for image, _ in found], np.array([stamp for _, stamp in found], "S16")
-        file["features"], file["boxes"] = (
-            np.stack([each.features for each in regions]),
-            np.array([each.boxes for each in regions]),
-        )
+        file["image_id"] = list(found)
+        file["stamp"] = np.array([_stamp(paths[image]) for image in found], "S16")
+        file["source"] = np.array([_source(paths[image]) for image in found], "S160")
+        file["features"] = np.stack([each.features for each in regions])
+        file["boxes"] = np.array([each.boxes for each in regions])
         file["image_w"], file["image_h"] = np.array([each.size for each in regions]).T
     write_bytes(folder / f"{uuid.uuid4().hex}.h5", content.getvalue())
 
-
-def _places(parts: Sequence[Path], how: Extraction, stamps: dict[int, str]) -> _Places:
-    """Where the rows are that still hold."""
-    places: _Places = {}
+# %% ../../nbs/sources/04_extraction.ipynb #ea73fab7
+def _stored_rows(parts: Sequence[Path], how: Extraction, stamps: dict[int, str]) -> dict[int, _Row]:
+    """Each stored picture's row: the one for its present file, if there is one."""
+    rows: dict[int, _Row] = {}
     for part in parts:
         if (made := open_hdf5(part).extraction) is None or made.kind != how.kind:
-            raise InputError(
-                f"{part} holds {f'features of {made.kind}' if made else 'other features'}. Choose another --out."
-            )
-        with h5py.File(part, "r") as file:
-            rows = enumerate(zip(file["image_id"][:].tolist(), file["stamp"][:].astype(str).tolist(), strict=True))
-            places |= {image: (part, row, stamp) for row, (image, stamp) in rows if stamps.get(image, stamp) == stamp}
-    return places
+            held = f"features of {made.kind}" if made else "other features"
+            raise InputError(f"{part} holds {held}. Choose another --out.")
+        with open_for_reading(part) as file:
+            images, then = file["image_id"][:].tolist(), file["stamp"][:].astype(str).tolist()
+            sources = file["source"][:].astype(str).tolist() if "source" in file else [""] * len(images)
+        for number, image in enumerate(images):
+            if image not in rows or rows[image].stamp != stamps.get(image):
+                rows[image] = _Row(part, number, then[number], sources[number])
+    return rows
 
 
-def _join(places: _Places, out: Path, *, half: bool) -> None:
-    order, by_part = {image: row for row, image in enumerate(sorted(places))}, dict[Path, list[tuple[int, int]]]()
-    for image, (part, row, _) in places.items():
-        by_part.setdefault(part, []).append((row, order[image]))
+def _check_same_picture(row: _Row, picture: Path, image: int, out: Path) -> None:
+    (content, _, name), (content_now, _, name_now) = row.source.partition(" "), _source(picture)[:160].partition(" ")
+    if row.source and content != content_now and name != name_now:
+        raise InputError(
+            f"{out} has image {image} from {name}, and {picture} is another picture with that id. "
+            "Rename one of them, or choose another --out."
+        )
+
+# %% ../../nbs/sources/04_extraction.ipynb #c51a7e63
+def _precision(out: Path, *, half: bool) -> str:
+    if not out.exists():
+        return "float16" if half else "float32"
+    with open_for_reading(out) as file:
+        stored = file["features"].dtype.name
+    if half and stored != "float16":
+        raise InputError(
+            f"{out} holds 32-bit features, which --half would round. Leave it out, or choose another --out."
+        )
+    return stored
+
+
+def _join(rows: dict[int, _Row], out: Path, precision: str) -> None:
+    by_part: dict[Path, list[tuple[int, int]]] = {}
+    for place, image in enumerate(sorted(rows)):
+        by_part.setdefault(rows[image].part, []).append((rows[image].number, place))
     with atomic(out) as stream, h5py.File(stream, "w") as joined:
-        for part, rows in progress(by_part.items(), "joining", total=len(by_part)):
-            with h5py.File(part, "r") as file:
+        for part, moves in progress(by_part.items(), "joining", total=len(by_part)):
+            with open_for_reading(part) as file:
                 joined.attrs.update(file.attrs)
                 for name, source in file.items():
-                    kind = ("float16" if half else "float32") if name == "features" else source.dtype
-                    target = joined.require_dataset(name, (len(order), *source.shape[1:]), kind)
-                    for row, place in rows:
-                        target[place] = source[row]
+                    kind = precision if name == "features" else source.dtype
+                    target = joined.require_dataset(name, (len(rows), *source.shape[1:]), kind)
+                    for number, place in moves:
+                        target[place] = source[number]
 
 # %% ../../nbs/sources/04_extraction.ipynb #edba94a5
 def _prepared(backbone: Backbone, paths: Sequence[Path], size: int) -> Iterator[dict[Path, Prepared | InputError]]:
@@ -119,25 +154,26 @@ def extract(
     size = batch_size or (16 if model.device.type == "cpu" else 256)
     with locked(work):
 
-        def places() -> _Places:
-            return _places([*([out] if out.exists() else []), *sorted(work.glob("*.h5"))], model.extraction, stamps)
+        def stored() -> dict[int, _Row]:
+            parts = [*([out] if out.exists() else []), *sorted(work.glob("*.h5"))]
+            return _stored_rows(parts, model.extraction, stamps)
 
-        done = places()
-        todo, new = {path: image for image, path in paths.items() if image not in done}, 0
+        done, precision, new = stored(), _precision(out, half=half), 0
+        todo = {path: image for image, path in paths.items() if image not in done or done[image].stamp != stamps[image]}
+        for path, image in todo.items():
+            if image in done:
+                _check_same_picture(done[image], path, image, out)
         say(f"{len(todo):,} of {len(paths):,} pictures to do, with {model.extraction.kind}, on {model.device.type}")
         for batch in progress(_prepared(model, list(todo), size), "extracting", total=-(-len(todo) // size)):
             failed |= {path: str(error) for path, error in batch.items() if isinstance(error, InputError)}
-            good = {
-                (todo[path], stamps[todo[path]]): each for path, each in batch.items() if isinstance(each, Prepared)
-            }
-            if good:
-                _write_part(work, model.extraction, dict(zip(good, model(list(good.values())), strict=True)))
+            if good := {todo[path]: each for path, each in batch.items() if isinstance(each, Prepared)}:
+                _write_part(work, model.extraction, dict(zip(good, model(list(good.values())), strict=True)), paths)
                 new += len(good)
-        done = places()
-        if done and (any(work.glob("*.h5")) or done.keys() != open_hdf5(out).rows.keys()):
+        done = stored()
+        if any(work.glob("*.h5")):
             for leftover in out.parent.glob(".*.partial"):  # of a join that was killed
                 if leftover.name.startswith(f".{out.name}."):
                     leftover.unlink()
-            _join(done, out, half=half)
+            _join(done, out, precision)
         shutil.rmtree(work, ignore_errors=True)
     return Extracted(len(done), new, failed)

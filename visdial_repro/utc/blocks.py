@@ -7,11 +7,13 @@ __all__ = ['Rows', 'Memory', 'layer_norm', 'transform', 'Attention', 'rounded_up
 
 # %% ../../nbs/utc/05_blocks.ipynb #d75882f7
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 from ..contract.devices import dropout, full_precision
@@ -43,6 +45,10 @@ class Memory(NamedTuple):
         return Memory(keys, values, torch.cat([self.visible, other.visible], dim=3))
 
 # %% ../../nbs/utc/05_blocks.ipynb #e4ca363b
+# Not cuDNN's, which plans each new shape for tens of milliseconds.
+_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+
+
 def layer_norm(width: int) -> nn.LayerNorm:
     """BERT's layer normalisation."""
     return nn.LayerNorm(width, eps=1e-12)
@@ -86,7 +92,8 @@ class Attention(nn.Module):
                     queries, memory.keys.float(), memory.values.float(), memory.visible
                 )
         else:
-            found = F.scaled_dot_product_attention(self._by_head(self.query, rows), *memory, dropout_p=rate)
+            with sdpa_kernel(_KERNELS) if rows.states.is_cuda else nullcontext():
+                found = F.scaled_dot_product_attention(self._by_head(self.query, rows), *memory, dropout_p=rate)
         change = self.output(rows.padding.unpad(found.transpose(1, 2).flatten(2)))
         return Rows(self.norm(rows.states + dropout(change, rate)), rows.padding)
 

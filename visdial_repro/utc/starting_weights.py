@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['CHECKPOINT_NAMES', 'Start', 'bert_file', 'bert_vocabulary', 'from_bert', 'is_vilbert', 'config_beside',
-           'from_vilbert', 'starting_files']
+           'from_vilbert', 'missing_checkpoint', 'starting_files']
 
 # %% ../../nbs/utc/15_starting_weights.ipynb #17b70487
 import re
@@ -169,7 +169,10 @@ def from_vilbert(path: Path, state: Mapping[str, Tensor], bert: str, config: Pat
     return Start(path.name, shape | {"lowercase": lowercase}, vocabulary, tensors, unused, channels)
 
 # %% ../../nbs/utc/15_starting_weights.ipynb #a98ea34b
-CHECKPOINT_NAMES = {"vqa": ("vqa_weights*",), "visdial": ("basemodel*", "bestmodel_no_dense_finetuning*")}
+CHECKPOINT_NAMES = {
+    "vqa": ("vqa_weights*",),
+    "visdial": ("basemodel", "basemodel[.( ]*", "bestmodel_no_dense_finetuning*"),
+}
 
 
 def _checkpoint(name: str, data: DataFolder) -> dict[str, Path]:
@@ -179,6 +182,13 @@ def _checkpoint(name: str, data: DataFolder) -> dict[str, Path]:
     if not (path := only_one(paths, "starting weights")):
         return {}
     return {"starting weights": path} | ({"ViLBERT config": config} if (config := config_beside(path)) else {})
+
+
+def missing_checkpoint(config: UtcConfig, data: DataFolder) -> list[str]:
+    """The published checkpoint that the settings name, if the folder lacks it."""
+    if config.checkpoint in CHECKPOINT_NAMES and not _checkpoint(config.checkpoint, data):
+        return [f"the checkpoint {CHECKPOINT_NAMES[config.checkpoint][0].rstrip('*')}"]
+    return []
 
 
 def starting_files(config: UtcConfig, data: DataFolder) -> dict[str, Path]:

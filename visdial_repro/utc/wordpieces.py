@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers
 
-from ..base.cache import cached, digest
+from ..base.cache import cached
 from ..base.errors import InputError
 from ..data.dialogs import Dialogs
 from ..data.ragged import Ints, Ragged
@@ -78,9 +78,4 @@ def tokenise_split(dialogs: Dialogs, pieces: WordPieces) -> Ragged:
         rows = pieces.encode([*dialogs.answers, *dialogs.questions, *dialogs.captions])
         return dict(vars(Ragged.from_lengths(np.append(rows.values, pieces.mask), np.append(rows.lengths, 1))))
 
-    return Ragged(
-        **cached(
-            dialogs.fingerprint and f"pieces-1-{digest(dialogs.fingerprint, pieces.vocabulary, pieces.lowercase)}",
-            tokenise,
-        )
-    )
+    return Ragged(**cached(dialogs.cache_key("pieces-2", pieces.vocabulary, pieces.lowercase), tokenise))
