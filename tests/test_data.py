@@ -165,7 +165,7 @@ def test_rounds_with_fewer_options(model, data, tmp_path):
 
     def trim(dialogs):
         for number, round_ in enumerate(dialogs[0]["dialog"]):
-            round_.update(answer_options=round_["answer_options"][: 2 + number], gt_index=0)
+            round_.update(answer_options=round_["answer_options"][: 2 + number], gt_index=None)
 
     edit_dialogs(data / VAL, trim)
     np.testing.assert_allclose(evaluate(model, data, tmp_path).scores[1, :3], full[1, :3], atol=1e-5)
@@ -315,5 +315,5 @@ def test_training_on_val_labels_bars_val(utc, data, tmp_path):
 
 
 def test_the_first_dialogs_score_as_they_do_among_all(model, data, tmp_path):
-    whole, first = (evaluate(model, data, tmp_path, first=count).metrics.values for count in (99, 3))
+    whole, first = (evaluate(model, data, tmp_path / str(count), first=count).metrics.values for count in (99, 3))
     np.testing.assert_array_equal(first, whole[:30])

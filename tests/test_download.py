@@ -118,7 +118,7 @@ def test_from_an_empty_folder_to_every_table(host, tmp_path):
     command = ["data", "download", "--profile", "small", "--data", data, "--manifest", manifest]
     done = run(*command)
     assert done.returncode == 1 and "Could not fetch: test features, test boxes" in done.stderr
-    assert "ask for features_test.h5" in done.stdout and "mvan-table3   ready" in done.stdout
+    assert "ask for features_test.h5" in done.stdout and "mvan-table3       ready" in done.stdout
 
     host.asked.clear()
     write_manifest(manifest, host, {})
@@ -155,7 +155,7 @@ def test_the_status_goes_by_content_and_names_faults(data):
     status = data_status(data, profile="paper")
     assert not [need for need in status.missing if need.startswith(("val", "train"))]
     assert "features_test.h5 is not a whole" in status.missing["test boxes"] and "web page" in status.missing["GloVe"]
-    assert "utc-table1    ready; better with vqa checkpoint" in status.report()
+    assert "utc-table1        needs vqa checkpoint" in status.report()
 
 
 def test_the_status_notices_features_of_two_kinds(data):

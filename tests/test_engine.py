@@ -104,15 +104,15 @@ def test_starting_weights_pass_on_their_training_dialogs(model, data, tmp_path):
         evaluate(tuned, data, tmp_path, split="v0.9-val")
 
 
-def test_an_ensemble_averages_its_members(model, data, tmp_path):
-    other = train(SMOKE, data, tmp_path / "other")
+def test_an_ensemble_averages_its_members(data, tmp_path):
+    model, other = (train(SMOKE.set(seed=seed), data, tmp_path / str(seed)) for seed in (0, 1))
     first, second, both = (evaluate(each, data, tmp_path).scores for each in (model, other, [model, other]))
     np.testing.assert_allclose(both, (first + second) / 2, atol=1e-6)
 
 
 def test_hidden_labels_leave_no_metrics_behind(model, data, tmp_path):
+    evaluate(model, data, tmp_path, split="test")
     (data / "visdial_1.0_test_dense_annotations.json").unlink()
-    evaluate(model, data, tmp_path)
     evaluate(model, data, tmp_path, split="test")
     assert [entry["round_id"] for entry in json.loads((tmp_path / "ranks.json").read_text())] == list(range(1, 11))
     assert not (tmp_path / "metrics.json").exists()

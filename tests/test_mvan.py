@@ -66,7 +66,7 @@ def test_the_caption_matters_exactly_when_there_is_history(name, data):
 def test_limited_history_hides_only_the_older_rounds(data):
     model = fresh(history=3)
     before = scores(model, data)
-    edit_dialogs(data / VAL, lambda dialogs: dialogs[0]["dialog"][1].update(answer=0))
+    edit_dialogs(data / VAL, lambda dialogs: dialogs[0]["dialog"][1].update(answer=0, gt_index=None))
     assert np.flatnonzero(np.abs(scores(model, data) - before).max(axis=1) > 1e-5).tolist() == [2, 3]
 
 
@@ -128,7 +128,7 @@ def test_length_limits_and_empty_texts(data):
         content["data"]["questions"][:] = ["red " * 30] * len(content["data"]["questions"])
         content["data"]["answers"][:3] = ["red " * 17, "red " * 18, ""]
         content["data"]["dialogs"][0]["caption"], content["data"]["dialogs"][1]["caption"] = "red " * 50, ""
-        content["data"]["dialogs"][0]["dialog"][0]["answer"] = 1
+        content["data"]["dialogs"][0]["dialog"][0].update(answer=1, gt_index=None)
 
     edit_json(data / VAL, stretch)
     model = fresh()

@@ -145,7 +145,7 @@ def extracted(resnet, tmp_path_factory):
 def test_results_on_extracted_features_say_so(extracted, resnet, tmp_path):
     study = Study(profile="smoke", data=extracted, runs=tmp_path, out=tmp_path)
     table = table_of(study, "utc-table2")
-    assert any("departs from the papers" in note for note in table.notes)
+    assert any("departs from the papers" in note for note in table.context)
     evaluate(model := tmp_path / table.ours["runs"][0], extracted, tmp_path / "out")
     assert "departs from the papers" in (tmp_path / "out/evaluation.json").read_text()
 
@@ -156,7 +156,7 @@ def test_results_on_extracted_features_say_so(extracted, resnet, tmp_path):
 
 @pytest.mark.parametrize("recipe", ["mvan", "mvan-gen", "mvan-no-history", "utc", "utc-disc"])
 def test_a_conversation_is_the_models_own_answers(recipe, extracted, tmp_path):
-    recipe = get_recipe(recipe, "smoke", max_steps=20, learning_rate=0.02)
+    recipe = get_recipe(recipe, "smoke", max_steps=20, learning_rate=0.002)
     model, content = (
         train(recipe, extracted, tmp_path / "model", runs=tmp_path),
         json.loads((extracted / "visdial_1.0_val.json").read_text())["data"],
@@ -167,8 +167,9 @@ def test_a_conversation_is_the_models_own_answers(recipe, extracted, tmp_path):
         content["questions"][dialog["dialog"][0]["question"]],
     )
     talk = Conversation(model, extracted / PICTURE, dialog["caption"].title() + ".", answers=options)
-    ranks = evaluate(model, extracted, tmp_path / "out", head=talk.head, first=1).ranks
-    assert talk.ask(f" {question.upper()}? ") == options[ranks[0].argmin()]
+    result = evaluate(model, extracted, tmp_path / "out", head=talk.head, first=1)
+    assert (result.scores[0] == result.scores[0].max()).sum() == 1  # or the order would settle it
+    assert talk.ask(f" {question.upper()}? ") == options[result.ranks[0].argmin()]
 
     talk = Conversation(model, shutil.copy(extracted / PICTURE, tmp_path / "my photo.jpg"), r"costs $\frac{ 5 $")
     assert all(isinstance(talk.ask(each), str) for each in ("où est le chat?", "is it red " * 99, "why"))

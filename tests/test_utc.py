@@ -3,6 +3,7 @@
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import cache
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import numpy as np
@@ -19,6 +20,7 @@ from visdial_repro.data.ragged import Ragged
 from visdial_repro.data.toy_world import sample_data
 from visdial_repro.engine.evaluation import score_split
 from visdial_repro.engine.model_folder import load_model
+from visdial_repro.utc import vilbert
 from visdial_repro.utc.config import TINY
 from visdial_repro.utc.decoder import answer_tree, log_likelihoods
 from visdial_repro.utc.generation import Cache
@@ -181,7 +183,7 @@ def test_scores_ignore_batching_order_and_later_rounds(head, utc, data):
             del dialog["dialog"][4:]
             dialog["dialog"][3]["answer"] = 0
             for round_ in dialog["dialog"]:
-                round_.update(answer_options=round_["answer_options"][::-1], gt_index=0)
+                round_.update(answer_options=round_["answer_options"][::-1], gt_index=None)
         del dialogs[0]["dialog"][0]["answer_options"][3:]
 
     edit_dialogs(data / VAL, alter)
@@ -261,6 +263,6 @@ def test_blank_rows_change_no_loss_and_no_gradient(utc, data, monkeypatch):
 
     plain, sizes = gradients(), []
     model.network.encoder.text[0].register_forward_pre_hook(lambda _, inputs: sizes.append(len(inputs[0].states)))
-    monkeypatch.setattr(torch, "is_autocast_enabled", lambda device: True)  # so that float32 can tell
+    monkeypatch.setattr(vilbert, "torch", SimpleNamespace(is_autocast_enabled=bool))  # but in float32, to tell
     torch.testing.assert_close(gradients(), plain, atol=1e-5, rtol=1e-3)
     assert len(batch.candidates.text.tokens) % 128 and sizes[0] % 128 == 0

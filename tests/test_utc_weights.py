@@ -22,7 +22,7 @@ from visdial_repro.replication.study import Study
 from visdial_repro.replication.targets import Row
 from visdial_repro.utc.config import BERT_BASE, Backbone, UtcConfig
 from visdial_repro.utc.network import Network
-from visdial_repro.utc.starting_weights import from_vilbert
+from visdial_repro.utc.starting_weights import bert_vocabulary, from_vilbert
 
 VILBERT = SHARED / "reference/vilbert"
 SMOKE = replace(get_recipe("utc", "smoke"), start=None)
@@ -152,7 +152,9 @@ def test_the_small_profiles_bert(data):
     for block in model.network.encoder.text:
         rows = block(rows, rows)
     bert = pytest.importorskip("transformers").BertModel.from_pretrained(recipe.config.bert)
-    expected = bert(text.tokens[None], token_type_ids=text.segments[None]).last_hidden_state[0]
+    ids = {piece: index for index, piece in enumerate(bert_vocabulary(recipe.config.bert)[0])}
+    tokens = torch.tensor([ids[model.vocabulary[each]] for each in text.tokens])
+    expected = bert(tokens[None], token_type_ids=text.segments[None]).last_hidden_state[0]
     torch.testing.assert_close(rows.states, expected, atol=1e-4, rtol=0)
 
 

@@ -1177,8 +1177,6 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                      'visdial_repro/replication/provenance.py'),
                                                       'visdial_repro.replication.provenance._starting_points': ( 'replication/provenance.html#_starting_points',
                                                                                                                  'visdial_repro/replication/provenance.py'),
-                                                      'visdial_repro.replication.provenance._why_stale': ( 'replication/provenance.html#_why_stale',
-                                                                                                           'visdial_repro/replication/provenance.py'),
                                                       'visdial_repro.replication.provenance.commit': ( 'replication/provenance.html#commit',
                                                                                                        'visdial_repro/replication/provenance.py'),
                                                       'visdial_repro.replication.provenance.fingerprints': ( 'replication/provenance.html#fingerprints',

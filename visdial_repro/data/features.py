@@ -155,7 +155,7 @@ def _as_rows(value: Any, count: int | None, *, columns: int = 0) -> Floats:
         return np.asarray(value)[:count]  # some files pad every picture to the same number of regions
     text = value.encode() if isinstance(value, str) else value
     packed = base64.b64decode(text.removeprefix(b"b'"))  # Python 3's csv writer wraps it in b'...'
-    number = np.float64 if count and len(packed) == 8 * count * columns else np.float32
+    number: Any = np.float64 if count and len(packed) == 8 * count * columns else np.float32
     return np.frombuffer(packed, number).reshape(count or 0, -1)
 
 # %% ../../nbs/data/04_features.ipynb #41a31759

@@ -105,14 +105,16 @@ def _standardised(scores: Floats) -> Floats:
 
 def combine(members: Sequence[Floats], split: Split, *, alike: bool = True) -> Evaluation:
     """Average the members' scores, then rank and measure them."""
-    scores = np.mean(members if alike else list(map(_standardised, members)), axis=0, dtype=members[0].dtype)
+    stacked = np.stack(members if alike else list(map(_standardised, members)))
+    scores: Floats = stacked.mean(axis=0).astype(members[0].dtype)
     ranks = rank_options(scores, split.dialogs)
     return Evaluation(scores, ranks, round_metrics(ranks, split.dialogs, split.labels))
 
 # %% ../../nbs/engine/08_evaluation.ipynb #cb547c02
 def check_unseen(trained_on: NDArray[np.uint64], split: Split, who: str) -> None:
     """Refuse a split that shares dialogs with a model's training data."""
-    if (seen := np.isin(dialog_hashes(split), trained_on).any(axis=0)).any():
+    seen = np.isin(dialog_hashes(split), trained_on).sum(axis=0) > 0
+    if seen.any():
         raise InputError(
             f"{who} was trained on {seen.sum():,} of the {len(seen):,} {split.name} dialogs, such as image "
             f"{split.dialogs.image_ids[seen.argmax()]}, so its scores there would mean nothing."
@@ -161,12 +163,12 @@ def _alike(folders: Sequence[Path]) -> bool:
 
 
 @contextmanager
-def _naming(folder: Path) -> Iterator[None]:
+def _naming(folder: Path, among: Sequence[Path]) -> Iterator[None]:
     """Say which member an error is about."""
     try:
         yield
     except InputError as error:
-        if str(folder) not in str(error):
+        if len(among) > 1 and str(folder) not in str(error):
             error.args = (f"{folder}: {error}",)
         raise
 
@@ -222,15 +224,16 @@ def evaluate(
         raise InputError(f"--first must be at least 1, not {first}.")
     splits = []
     for each in folders:
-        with _naming(each):
+        with _naming(each, folders):
             splits.append(_split_for(each, folder, split, features, first=first, any_features=any_features))
             if len(folders) > 1:
                 _check_model(load_model(each, **changes), splits[-1], head)
-    record = {"data": folder.name, "split": split, "dialogs": len(splits[0].dialogs), "head": head, **changes}
+    record: dict[str, Any] = {"data": folder.name, "split": split, "dialogs": len(splits[0].dialogs)}
+    record |= {"head": head, **changes}
     on_first(lambda: _earlier(out, record))
     members, used, drafts = [], [], []
     for each, inputs in zip(folders, splits, strict=True):
-        with _naming(each):
+        with _naming(each, folders):
             model, weights = load_model(each, **changes), file_fingerprint(each / "model.safetensors")
             _check_model(model, inputs, head)
             out.mkdir(parents=True, exist_ok=True)

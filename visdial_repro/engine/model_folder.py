@@ -12,7 +12,6 @@ import re
 import sys
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +23,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from .. import __version__
-from ..base.cache import save_array
+from ..base.cache import cached, save_array
 from ..base.errors import InputError
 from ..base.files import read_json, write_bytes, write_json
 from ..contract.model import DialogModel
@@ -53,13 +52,17 @@ def class_name(model: type) -> str:
     return f"{model.__module__}:{model.__name__}"
 
 
-@lru_cache(maxsize=8)
 def dialog_hashes(split: Split) -> NDArray[np.uint64]:
     """Three hashes of each dialog's image id: with its caption, its caption's letters, and its features."""
-    ids, captions = split.dialogs.image_ids, split.dialogs.captions
-    letters = [re.sub(r"\W", "", caption.casefold()) for caption in captions]
-    by_features = split.features.verify(ids) ^ text_hashes([""], salt=ids)
-    return np.stack([text_hashes(captions, salt=ids), text_hashes(letters, salt=ids), by_features])
+
+    def compute() -> dict[str, Any]:
+        ids, captions = split.dialogs.image_ids, split.dialogs.captions
+        letters = [re.sub(r"\W", "", caption.casefold()) for caption in captions]
+        by_features = first_regions ^ text_hashes([""], salt=ids)
+        return {"hashes": np.stack([text_hashes(captions, salt=ids), text_hashes(letters, salt=ids), by_features])}
+
+    first_regions = split.features.verify(split.dialogs.image_ids)
+    return cached(f"seen-1-{split.fingerprint()}", compute)["hashes"]
 
 
 def save_model(

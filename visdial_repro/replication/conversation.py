@@ -6,7 +6,7 @@
 __all__ = ['Turn', 'Conversation']
 
 # %% ../../nbs/replication/20_conversation.ipynb #5fc9085f
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -123,7 +123,7 @@ class Conversation:
     ) -> None:
         folder, self.picture = Path(model), Path(picture)
         provenance = read_card(folder).provenance
-        self._spell = partial(_as_in_training, **provenance.get("spelling", {}))
+        self._spell: Callable[[str, str], str] = partial(_as_in_training, **provenance.get("spelling", {}))
         self.caption, self.turns = self._spell(caption, "The caption"), list[Turn]()
         self.model = load_model(folder).to(accelerator().device)
         self.head = "gen" if "gen" in self.model.heads and not answers else self.model.heads[0]

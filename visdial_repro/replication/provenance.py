@@ -11,14 +11,14 @@ import platform
 import subprocess
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from functools import cache, lru_cache
+from functools import cache
 from importlib import metadata
 from pathlib import Path
 
 import numpy as np
 
 import visdial_repro
-from ..base.cache import digest, file_fingerprint
+from ..base.cache import cached, digest, file_fingerprint
 from ..data.folder import OFFICIAL_SIZES, Split
 from ..data.layouts import same_detector
 from ..data.toy_world import is_toy
@@ -34,15 +34,18 @@ from ..utc.model import Utc
 from ..utc.pretraining import Pretraining
 
 # %% ../../nbs/replication/07_provenance.ipynb #85f4e7a3
-@lru_cache(maxsize=256)
 def split_fingerprints(split: Split) -> dict[str, str]:
     """The fingerprints of a split's dialogs and features."""
     features, images = split.features, np.sort(split.dialogs.image_ids)
+
+    def of_sample() -> dict[str, str]:
+        sample = images[:: max(1, len(images) // 32)].tolist()
+        return {"hash": digest(*(features[image].features.round(2) for image in sample))}
+
     if features.extraction:
         content = digest(features.extraction.kind)
     else:
-        sample = images[:: max(1, len(images) // 32)].tolist()
-        content = digest(*(features[image].features.round(2) for image in sample))
+        content = cached(f"sample-1-{split.fingerprint()}", of_sample)["hash"]
     layout = "extracted" if features.extraction else features.kind
     return {f"{split.name} dialogs": split.dialogs.fingerprint, f"{split.name} features ({layout})": content}
 
@@ -150,11 +153,6 @@ def software() -> str:
     return ", ".join([own, f"Python {platform.python_version()}", *packages])
 
 # %% ../../nbs/replication/07_provenance.ipynb #4ac2673d
-@lru_cache(maxsize=256)
-def _why_stale(job: Job, folder: Path, weights: str) -> str | None:
-    return why_stale(job, folder)
-
-
 def _run(study: Study, job: Job, recipe: str) -> Run:
     folder = study.store.path / run_name(job)
     made = read_card(folder).provenance
@@ -162,7 +160,7 @@ def _run(study: Study, job: Job, recipe: str) -> Run:
     if made.get("processes", 1) > 1:
         hardware += f", in {made['processes']} processes"
     weights = file_fingerprint(folder / "model.safetensors")
-    stale = _why_stale(job, folder, weights) if study.store.stale == "reuse" else None
+    stale = why_stale(job, folder) if study.store.stale == "reuse" else None
     training = made["steps"], made["seconds"], made["precision"]
     return Run(folder.name, recipe, job.recipe.seed, weights, *training, hardware, stale)
 

@@ -55,9 +55,10 @@ def read_attention(network: Network, batcher: UtcBatcher, round_: Ints, answer: 
     text, pictures = batcher.questions(round_, gallery)
     if head == "disc":
         text = batcher.sequences.build(round_, answer)
-        with _watching(network.encoder.text[-1]) as of_words, _watching(network.encoder.vision[-1]) as of_regions:
+        with _watching(network.encoder.text[-1]) as of_words, _watching(network.encoder.text_co[-1]) as of_regions:
             network.encoder(*send_to_device((text, pictures), device))
-        words, regions = of_words[0][0], of_regions[0][0]
+        strongest = of_regions[0].amax(dim=0)  # over the words: ([IMG] and regions,)
+        words, regions = of_words[0][0], strongest / strongest.sum()
     else:
         tree = answer_tree(batcher.sequences.answers(answer), np.zeros(1, np.int64), batcher.pieces)
         with _watching(network.decoder.blocks[-1]) as seen:
