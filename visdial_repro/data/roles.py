@@ -6,9 +6,11 @@
 __all__ = ['split_in', 'is_dense', 'is_features']
 
 # %% ../../nbs/data/09_roles.ipynb #2a821c7b
+import os
 import re
 import zipfile
 from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 
 import msgspec
@@ -60,8 +62,10 @@ def is_dense(path: Path) -> bool:
 
 def is_features(path: Path) -> bool:
     """Whether a file holds region features. An LMDB's folder counts as a file, and so does one of `.npz` files."""
-    if path.is_dir():
-        return (path / "data.mdb").is_file() or any(path.glob("[!.]*[0-9].npz"))
+    if path.is_dir() and os.access(path, os.R_OK):
+        with os.scandir(path) as entries:  # only the first few, since it may hold a hundred thousand pictures
+            has_arrays = any(re.fullmatch(r"[^.].*npz", entry.name) for entry in islice(entries, 50))
+        return has_arrays or (path / "data.mdb").is_file()
     head = b""
     with suppress(InputError):
         head = first_bytes(path)
