@@ -6,7 +6,7 @@
 __all__ = ['Turn', 'Conversation']
 
 # %% ../../nbs/replication/20_conversation.ipynb #5fc9085f
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -96,16 +96,16 @@ def _as_dialogs(caption: str, turns: Sequence[Turn], question: str, choices: Seq
     )
 
 
-def _as_in_training(text: str, what: str, *, capitals: bool = False, question_marks: bool = False) -> str:
+def _as_in_training(text: str, what: str, spelling: dict[str, bool]) -> str:
     """By default as in VisDial: in lower case, and without a closing mark."""
     tidy = " ".join(text.encode(errors="replace").decode().split())
     if not 0 < len(bare := tidy.rstrip("?.! ")) <= MAX_CHARACTERS:
         raise InputError(f"{what} must have from 1 to {MAX_CHARACTERS:,} characters.")
-    if not question_marks:
+    if not spelling.get("question_marks"):
         tidy = bare
     elif what == "A question":
         tidy = f"{bare}?"
-    return tidy if capitals else tidy.lower()
+    return tidy if spelling.get("capitals") else tidy.lower()
 
 # %% ../../nbs/replication/20_conversation.ipynb #2bddf930
 class Conversation:
@@ -123,7 +123,7 @@ class Conversation:
     ) -> None:
         folder, self.picture = Path(model), Path(picture)
         provenance = read_card(folder).provenance
-        self._spell: Callable[[str, str], str] = partial(_as_in_training, **provenance.get("spelling", {}))
+        self._spell = partial(_as_in_training, spelling=provenance.get("spelling", {}))
         self.caption, self.turns = self._spell(caption, "The caption"), list[Turn]()
         self.model = load_model(folder).to(accelerator().device)
         self.head = "gen" if "gen" in self.model.heads and not answers else self.model.heads[0]
