@@ -80,7 +80,7 @@ def test_an_evaluation_resumes(utc, data, tmp_path, monkeypatch):
 
 def test_a_draft_serves_only_the_evaluation_that_made_it(utc, data, tmp_path, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(evaluation, "combine", lambda *_: 1 / 0)
+        patch.setattr(evaluation, "combine", lambda *_, **__: 1 / 0)
         evaluate(utc, data, tmp_path / "out")
     assert list(tmp_path.glob("out/.draft*"))
     np.testing.assert_array_equal(*(evaluate(utc, data, tmp_path / out, history=0).scores for out in ("out", "new")))

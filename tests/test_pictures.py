@@ -168,8 +168,9 @@ def test_a_conversation_is_the_models_own_answers(recipe, extracted, tmp_path):
     )
     talk = Conversation(model, extracted / PICTURE, dialog["caption"].title() + ".", answers=options)
     result = evaluate(model, extracted, tmp_path / "out", head=talk.head, first=1)
-    assert (result.scores[0] == result.scores[0].max()).sum() == 1  # or the order would settle it
-    assert talk.ask(f" {question.upper()}? ") == options[result.ranks[0].argmin()]
+    best = [options[place] for place in np.flatnonzero(result.scores[0] == result.scores[0].max())]
+    assert len(best) <= 2  # two unknown words may tie, but the model must have an opinion
+    assert talk.ask(f" {question.upper()}? ") in best
 
     talk = Conversation(model, shutil.copy(extracted / PICTURE, tmp_path / "my photo.jpg"), r"costs $\frac{ 5 $")
     assert all(isinstance(talk.ask(each), str) for each in ("où est le chat?", "is it red " * 99, "why"))

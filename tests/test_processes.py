@@ -58,7 +58,7 @@ def one_step(name):
 def work(data, out):
     """One plain gradient step of size 1, so that the weights move by exactly the gradient. Then evaluations."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(loop, "adam", lambda model: torch.optim.SGD(model.parameters()))
+        patch.setattr(loop, "adam", lambda model, weight_decay: torch.optim.SGD(model.parameters()))
         for name in RECIPES:
             train(one_step(name), data, out / name)
     for name, head, size in (("mvan-multitask", "joint", 5), ("utc", "disc", 5), ("utc", "gen", 16)):
