@@ -52,7 +52,8 @@ def _panels(rows: int, columns: int, size: tuple[float, float], **settings: Any)
 _VERDICTS = {"supported": _PALETTE["green"], "contradicted": _PALETTE["red"], "other": _PALETTE["blue"]}
 FOREST_KEY = (
     "Hollow diamonds: published, on VisDial. Dots: ours, green if supported, red if contradicted, and otherwise blue. "
-    "Lines are the ledger's intervals, drawn from three seeds on. Right of zero is as the paper claims."
+    "Lines are the ledger's intervals, drawn from three seeds on. Right of zero is as the paper claims. "
+    "The axis is linear up to 2 points, and logarithmic beyond."
 )
 
 
