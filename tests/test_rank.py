@@ -6,6 +6,7 @@ import sys
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import cache
+from itertools import product
 from pathlib import Path
 from unittest.mock import patch
 
@@ -31,7 +32,7 @@ from visdial_repro.replication.targets import TARGETS
 from visdial_repro.utc.config import TINY
 from visdial_repro.utc.decoder import answer_tree
 from visdial_repro.utc.rank_model import UtcRank
-from visdial_repro.utc.sampled_options import chances_of, systematic_sample
+from visdial_repro.utc.sampled_options import chances_of
 from visdial_repro.utc.shared_decoder import SharedDecoder
 
 DEEP = {"text_layers": 3, "vision_layers": 2, "co_layers": 3, "joins": "0:0,2:1,2:2"}
@@ -90,26 +91,50 @@ def test_a_score_reads_the_image_and_the_earlier_rounds_but_no_later_answer():
 
 
 @given(st.lists(st.integers(0, 30), min_size=1, max_size=12), st.integers(1, 14))
-def test_each_option_is_kept_with_its_chance(lengths, count):
+def test_chances_are_proportional_to_the_weights_until_they_reach_one(lengths, count):
     weights = np.array([[1 / length if length else 0.0 for length in lengths]])
     chances = chances_of(weights, count)
     assert chances.sum() == pytest.approx(min(count, np.count_nonzero(weights)))
-    kept = systematic_sample(chances.repeat(499, axis=0), (np.arange(499) + 0.37) / 499)
-    np.testing.assert_allclose(kept.mean(axis=0), chances[0], atol=0.003)
-    assert not kept[:, weights[0] == 0].any()
+    assert chances.max() <= 1 and not chances[weights == 0].any()
+    uncapped = (weights > 0) & (chances < 1)
+    scales = chances[uncapped] / weights[uncapped]
+    assert np.allclose(scales, scales[:1])
 
 
 @torch.no_grad()
-def test_the_sampled_denominator_is_unbiased():
+def test_the_sampled_loss_corrects_every_kept_option():
     model, split = fresh(wrong_options=6), train_split()
     (scores,) = next(model.scores(split, [np.array([4])], "rank"))
-    with patch("visdial_repro.utc.sampled_options.uniform", lambda *_: (np.arange(300) + 0.5) / 300):
-        batch = model.batcher(split)(np.full(300, 4), np.random.default_rng(0))
-    corrected = scores[batch.kept.mask.nonzero()[:, 1]] - batch.log_chances
-    totals = batch.kept.pad(corrected.exp()).sum(dim=1)
-    torch.testing.assert_close(totals.mean(), scores.exp().sum(), atol=0, rtol=0.005)
-    expected = (totals.log() - scores[split.dialogs.target[4]]).mean()
-    torch.testing.assert_close(model.losses(batch)["rank"], expected)
+    batcher = model.batcher(split)
+    batch = batcher(np.array([4]), np.random.default_rng(0))
+    (chances,) = torch.from_numpy(batcher.chances(split.dialogs.options[[4]])).float()
+    target = split.dialogs.target[4]
+    assert chances[target] < 1
+    odds = scores.exp() / chances * batch.kept.mask[0]
+    torch.testing.assert_close(model.losses(batch)["rank"], -(odds[target] / odds.sum()).log())
+
+
+@given(st.integers(0, 2**32 - 1))
+@settings(max_examples=5)
+def test_the_sampled_loss_is_least_where_the_scores_are_the_true_log_probabilities(seed):
+    """Five options, each of them true in turn, with every fall of their five coins."""
+    dialogs, rng = train_split().dialogs, np.random.default_rng(seed)
+    options, target = dialogs.options.copy(), dialogs.target.copy()
+    options[:5], target[:5] = -1, np.arange(5)
+    options[:5, :5] = rng.choice(len(dialogs.answers), 5, replace=False)
+    batcher = shared_model(wrong_options=1).batcher(with_dialogs(options=options, target=target))
+    (chances,) = batcher.chances(options[:1, :5])
+    scores = torch.tensor(rng.normal(0, 2, 5), dtype=torch.float32, requires_grad=True)
+    truth = scores.detach().softmax(dim=0)
+    for drawn in product([False, True], repeat=5):
+        coins = np.ones_like(options[:5], dtype=float)
+        coins[:, :5] = np.where(drawn, 0, 1)
+        with patch("visdial_repro.utc.sampled_options.uniform", return_value=coins.ravel()):
+            batch = batcher(np.arange(5), rng)
+        corrected = (scores - batch.kept.pad(batch.log_chances)[:, :5]).where(batch.kept.mask[:, :5], -torch.inf)
+        loss = -truth @ corrected.log_softmax(dim=1).diagonal()
+        (np.where(drawn, chances, 1 - chances).prod() * loss).backward()
+    torch.testing.assert_close(scores.grad, torch.zeros(5), atol=1e-6, rtol=0)
 
 
 @torch.no_grad()
