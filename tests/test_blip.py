@@ -35,6 +35,8 @@ from visdial_repro.replication.study import Study
 from visdial_repro.replication.targets import Row, select_targets
 from visdial_repro.reporting.collection import saved_results
 from visdial_repro.sources.extraction import extract
+from visdial_repro.sources.image_encoder import ImageEncoder
+from visdial_repro.utc.blip_weights import from_blip
 from visdial_repro.utc.wordpieces import build_wordpieces
 
 PHOTO = get_sample_data("grace_hopper.jpg", asfileobj=False)
@@ -327,9 +329,20 @@ def make_a_captioner(weights):
     config.write_text(json.dumps(json.loads(config.read_text()) | {"architectures": ["BlipForConditionalGeneration"]}))
 
 
+def edit(name, change):
+    def damage(weights):
+        path = weights.with_name(name)
+        path.write_text(change(path.read_text()))
+
+    return damage
+
+
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
+        (edit("vocab.txt", lambda text: text[: len(text) // 2]), "word embeddings for"),
+        (edit("vocab.txt", lambda text: text.replace("[SEP]", "[SEP]\n ")), "word embeddings for"),
+        (edit("config.json", lambda text: text.replace('"hidden_size": 16', '"hidden_size": null')), "hidden_size"),
         (cut_off, "cut off"),
         (flip_a_bit, "is damaged. Delete"),
         (lose_a_tensor, "has no text_encoder.encoder.layer.1.output.dense.bias"),
@@ -342,3 +355,18 @@ def test_a_damaged_blip_gets_one_message(damage, message, blip, tmp_path):
     done = call("import", tmp_path / "blip", "--out", tmp_path / "model")
     assert done.returncode == 1 and message in done.stderr and len(done.stderr.splitlines()) == 1
     assert not (tmp_path / "model" / "config.json").exists()
+
+
+def test_blank_lines_after_the_vocabulary_change_nothing(blip, tmp_path):
+    edit("vocab.txt", lambda text: text + "\n\n\n\n")(shutil.copytree(blip, tmp_path / "blip") / "model.safetensors")
+    assert from_blip(str(tmp_path / "blip")).vocabulary == from_blip(blip).vocabulary
+
+
+def test_a_blip_without_preprocessing_settings_gets_those_of_transformers(blip, tmp_path):
+    settings = shutil.copytree(blip, tmp_path / "blip") / "preprocessor_config.json"
+    settings.unlink()
+    bare, whole = ImageEncoder(str(settings.parent)), ImageEncoder(blip)
+    torch.testing.assert_close((bare.mean, bare.std), (whole.mean, whole.std))
+    settings.write_text('{"image_mean": ["n/a", 0.5, 0.5]}')
+    with pytest.raises(InputError, match="image_mean"):
+        ImageEncoder(str(settings.parent))

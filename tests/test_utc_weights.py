@@ -22,7 +22,8 @@ from visdial_repro.replication.study import Study
 from visdial_repro.replication.targets import Row
 from visdial_repro.utc.config import BERT_BASE, Backbone, UtcConfig
 from visdial_repro.utc.network import Network
-from visdial_repro.utc.starting_weights import bert_vocabulary, from_vilbert
+from visdial_repro.utc.starting_weights import bert_vocabulary, from_bert, from_vilbert
+from visdial_repro.utc.wordpieces import SPECIAL_TOKENS
 
 VILBERT = SHARED / "reference/vilbert"
 SMOKE = replace(get_recipe("utc", "smoke"), start=None)
@@ -265,3 +266,12 @@ def test_a_smaller_vocabulary_keeps_each_pieces_own_weights(saved, utc, data, tm
     for name in ("network.encoder.text_in.words.weight", "network.word_head.bias"):
         torch.testing.assert_close(few.get_parameter(name), whole.get_parameter(name)[kept])
     assert few.pieces.unknown not in few.pieces.encode(DataFolder(data).dialogs("train").questions).values
+
+
+def test_a_bert_whose_vocabulary_is_cut_off_is_refused(tmp_path):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 8}
+    transformers.BertModel(transformers.BertConfig(vocab_size=40, **sizes)).save_pretrained(tmp_path)
+    (tmp_path / "vocab.txt").write_text("\n".join([*SPECIAL_TOKENS, *"abcdefghij"]))
+    with pytest.raises(InputError, match="40 word embeddings for 15 word pieces"):
+        from_bert(tmp_path / "model.safetensors")

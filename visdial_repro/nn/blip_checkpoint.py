@@ -101,8 +101,12 @@ def blip_weights_file(name: str) -> Path:
 def _config(name: str) -> Any:
     from transformers import BlipConfig
 
-    with transformers_silent():
-        return BlipConfig.from_dict(_settings(name, "BLIP"))
+    settings = _settings(name, "BLIP")
+    try:
+        with transformers_silent():
+            return BlipConfig.from_dict(settings)
+    except Exception as error:  # transformers' checks have no base class in common
+        raise InputError(f"The config.json of {name} is not a BLIP's: {' '.join(str(error).split())}") from error
 
 
 def native_grid(name: str) -> int:

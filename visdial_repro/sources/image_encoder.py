@@ -67,24 +67,43 @@ def _load(name: str) -> Any:
     return model.eval()
 
 # %% ../../nbs/sources/03_image_encoder.ipynb #3d583cf7
-_IMAGENET_MEAN = [0.485, 0.456, 0.406]
-_IMAGENET_STD = [0.229, 0.224, 0.225]
+_Colours = tuple[float, float, float] | float | None
+_Size = dict[str, int | None] | list[int] | int | None
 
 
-def _preprocessing(name: str) -> dict[str, Any]:
+@dataclass(frozen=True)
+class _Preprocessing:
+    image_mean: _Colours = None
+    image_std: _Colours = None
+    size: _Size = None
+    crop_size: _Size = None
+
+
+def _preprocessing(name: str) -> _Preprocessing:
     """A model's preprocessing settings, if it has any."""
     from transformers.utils import hub
 
     try:
         path = hub.cached_file(name, "preprocessor_config.json")
     except OSError:
-        return {}
-    return read_json(Path(path), dict[str, Any], "preprocessing settings") if path else {}
+        return _Preprocessing()
+    return read_json(Path(path), _Preprocessing, "preprocessing settings") if path else _Preprocessing()
 
 
-def _side(model: Any, settings: dict[str, Any], grid: int) -> int:
+def _mean_and_std(settings: _Preprocessing, *, for_blip: bool) -> tuple[Any, Any]:
+    """How to normalise the colours. Unless a model says otherwise, BLIP takes CLIP's figures and others ImageNet's."""
+    from transformers.utils import constants
+
+    if for_blip:
+        mean, std = constants.OPENAI_CLIP_MEAN, constants.OPENAI_CLIP_STD
+    else:
+        mean, std = constants.IMAGENET_DEFAULT_MEAN, constants.IMAGENET_DEFAULT_STD
+    return settings.image_mean or mean, settings.image_std or std
+
+
+def _side(model: Any, settings: _Preprocessing, grid: int) -> int:
     """The side, in pixels, of the square that images are resized to."""
-    size = settings.get("crop_size") or settings.get("size") or getattr(model.config, "image_size", 224)
+    size: Any = settings.crop_size or settings.size or getattr(model.config, "image_size", 224)
     side = min(filter(None, size.values())) if isinstance(size, dict) else int(np.min(size))
     is_transformer = hasattr(model.config, "num_attention_heads") or hasattr(model.config, "num_heads")
     if is_transformer:
@@ -142,9 +161,9 @@ class ImageEncoder:
         self.bf16 = bf16
         self.device = PartialState().device
         self.model = model.to(self.device)
-        settings = _preprocessing(name)
-        self.mean = torch.tensor(settings.get("image_mean") or _IMAGENET_MEAN, device=self.device)
-        self.std = torch.tensor(settings.get("image_std") or _IMAGENET_STD, device=self.device)
+        mean, std = _mean_and_std(_preprocessing(name), for_blip=self.extraction.for_blip)
+        self.mean = torch.tensor(mean, device=self.device)
+        self.std = torch.tensor(std, device=self.device)
 
     def prepare(self, path: Path) -> Prepared:
         """Decode and resize. Several threads may do this at once."""

@@ -103,7 +103,7 @@ def from_blip(name: str) -> Start:
     blip = read_blip(name)
     vocab_size = blip.config.text_config.vocab_size
     try:
-        if len(vocabulary) > vocab_size:
+        if len(vocabulary) not in (vocab_size - 2, vocab_size):  # [DEC] and [ENC] may be left out
             raise InputError(f"it has {vocab_size:,} word embeddings for {len(vocabulary):,} word pieces")
         shape = _shape(blip)
         tensors = _tensors(blip, shape, cls=vocabulary.index("[CLS]"))

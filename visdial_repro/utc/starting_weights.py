@@ -99,7 +99,7 @@ def bert_vocabulary(bert: str) -> tuple[list[str], bool]:
 
     bert_file(bert, "vocab.txt", "tokenizer.json")
     tokenizer = BertTokenizer.from_pretrained(bert)
-    by_id = {index: piece for piece, index in tokenizer.get_vocab().items()}
+    by_id = {index: piece for piece, index in tokenizer.get_vocab().items() if piece}
     return [by_id.get(index, f"[unused {index}]") for index in range(max(by_id) + 1)], tokenizer.do_lower_case
 
 # %% ../../nbs/utc/17_starting_weights.ipynb #92e8eca9
@@ -119,7 +119,7 @@ def from_bert(weights: Path) -> Start:
         blank = _blank(shape | {"co_layers": 1}, vocab_size, feature_dim=1)
         wanted = {name: like for name, like in blank.items() if name.startswith(tuple(parts))}
         tensors, unused = take_tensors(state, wanted, spare=r"^(?!bert\.(embeddings|encoder))|_ids$")
-        if len(vocabulary) > vocab_size:
+        if not 0.9 * vocab_size <= len(vocabulary) <= vocab_size:  # some BERTs have a few spare embeddings
             raise InputError(f"it has {vocab_size:,} word embeddings for {len(vocabulary):,} word pieces")
     except InputError as error:
         raise InputError(f"Cannot start from the BERT in {weights.parent}: {error}.") from error
