@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import Any
 
-__version__ = "0.5.0"
+__version__ = "0.5.1"
 
 _MODULES = {
     "base.errors": ["InputError"],
